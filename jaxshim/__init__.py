@@ -1,0 +1,24 @@
+"""Make `shard_map` right with its replication check on. Importing this package patches JAX."""
+
+from jaxshim._catalogue import ENGINE as _ENGINE
+from jaxshim._engine import PatchError, PatchWarning, Status
+
+__version__ = "0.1.0"
+__all__ = [
+    "PatchError",
+    "PatchWarning",
+    "Status",
+    "apply",
+    "disabled",
+    "require",
+    "status",
+    "undo",
+]
+
+apply = _ENGINE.apply
+disabled = _ENGINE.disabled
+require = _ENGINE.require
+status = _ENGINE.status
+undo = _ENGINE.undo
+
+_ENGINE.activate()

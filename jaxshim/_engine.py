@@ -1,0 +1,210 @@
+"""Decide which patches are wanted and fit, apply each whole or not at all, and undo them."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import importlib.util
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Iterable, Iterator
+from types import ModuleType
+from typing import Literal, NamedTuple
+
+import wrapt
+
+from jaxshim import _config
+from jaxshim._patch import Patch
+
+State = Literal["applied", "off", "unneeded", "waiting", "broken"]
+
+
+class PatchError(RuntimeError):
+    """A fault is present and its patch is not applied."""
+
+
+class PatchWarning(RuntimeWarning):
+    """A patch could not be applied at import, or an environment variable has a mistake."""
+
+
+class Status(NamedTuple):
+    name: str
+    state: State
+    reason: str
+    summary: str
+
+
+class Engine:
+    def __init__(self, patches: Iterable[Patch]) -> None:
+        self.patches = {patch.name: patch for patch in patches}
+        self._lock = threading.RLock()
+        self._versions: dict[str, str] = {}  # of the packages that have finished importing
+        self._off: dict[str, str] = {}  # with the reason, as in _broken
+        self._broken: dict[str, str] = {}
+        self._applied: dict[str, contextlib.ExitStack] = {}
+        self._strict = False
+
+    def activate(self) -> None:
+        """Apply each patch as soon as the packages that it mends are imported."""
+        self._off = self._read_toggles()
+        for package in sorted({package for patch in self.patches.values() for package in patch.requires}):
+            wrapt.register_post_import_hook(self._on_import, package)
+
+    def status(self) -> list[Status]:
+        """Report each patch's state, and the reason for it."""
+        self.load("jax")
+        with self._lock:
+            return [Status(name, *self._state(name), patch.summary) for name, patch in self.patches.items()]
+
+    def apply(self, *names: str) -> None:
+        """Apply the named patches and what they need; with no names, all that the environment allows.
+
+        Raises PatchError, and changes nothing, if one of them fits but cannot be applied.
+        """
+        self.load("jax")
+        with self._lock:
+            before = self._off
+            wanted = self._with_needs(self._known(names)) if names else self.patches.keys() - self._read_toggles()
+            self._broken = {name: reason for name, reason in self._broken.items() if name not in wanted}
+            self._switch_off({name: reason for name, reason in before.items() if name not in wanted})
+            if failures := [self._describe(name) for name in sorted(wanted) if self._state(name)[0] == "broken"]:
+                self._switch_off(before)
+                raise PatchError("\n".join(failures))
+
+    def undo(self, *names: str) -> None:
+        """Undo the named patches and those that need them; with no names, all."""
+        with self._lock:
+            self._switch_off({**dict.fromkeys(self._known(names or ["all"]), "undone"), **self._off})
+
+    @contextlib.contextmanager
+    def disabled(self, *names: str) -> Iterator[None]:
+        """Undo the named patches, or all, until the block ends. This holds for every thread."""
+        with self._lock:
+            paused = self._known(names or ["all"]) - self._off.keys()
+            self._switch_off({**self._off, **dict.fromkeys(paused, "inside jaxshim.disabled()")})
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._switch_off({name: reason for name, reason in self._off.items() if name not in paused})
+
+    def require(self, *names: str) -> None:
+        """Raise PatchError if the fault of a named patch, or of any, is present and not mended."""
+        required = sorted(self._known(names or ["all"]))
+        for name in required if names else ():
+            self.load(*self.patches[name].requires)
+        states = {status.name: status.state for status in self.status()}
+        if failures := [self._describe(name) for name in required if states[name] in ("off", "broken")]:
+            raise PatchError("\n".join(failures))
+
+    def load(self, *packages: str) -> None:
+        """Import those of the packages that are installed."""
+        for package in packages:
+            if package not in self._versions and importlib.util.find_spec(package):
+                self._on_import(importlib.import_module(package))
+
+    def _on_import(self, module: ModuleType) -> None:
+        # Another thread may be midway through this import. Wait for it before taking the lock.
+        importlib.import_module(module.__name__)
+        with self._lock:
+            if module.__name__ in self._versions:
+                return
+            if module.__name__ == "jax":
+                _hide_frames()
+            self._versions[module.__name__] = module.__version__
+            known = set(self._broken)
+            self._switch_off(self._off)
+            failures = [self._describe(name) for name in self._broken if name not in known]
+            if failures and self._strict:
+                self.undo()
+                raise PatchError("\n".join(failures))
+        if failures:
+            _warn("\n".join(failures))
+
+    def _read_toggles(self) -> dict[str, str]:
+        config = _config.read(self.patches)
+        self._strict = config.strict
+        for mistake in config.mistakes:
+            if config.strict:
+                raise ValueError(mistake)
+            _warn(mistake)
+        left_out = self.patches.keys() - self._with_needs(config.only or self.patches)
+        return {
+            **dict.fromkeys(left_out, f"not in {_config.ONLY}"),
+            **dict.fromkeys(config.disable, f"named in {_config.DISABLE}"),
+        }
+
+    def _switch_off(self, off: dict[str, str]) -> None:
+        """Leave off just these patches, and bring the applied ones in line."""
+        self._off = off
+        before = set(self._applied)
+        for name in reversed(list(self._applied)):
+            if self._state(name)[0] != "applied":
+                self._applied.pop(name).close()
+        for name in self.patches:
+            self._try(name)
+        if set(self._applied) != before:
+            sys.modules["jax"].clear_caches()
+
+    def _try(self, name: str) -> None:
+        if name in self._applied or self._state(name)[0] != "applied":
+            return
+        for needed in self.patches[name].needs:
+            self._try(needed)
+        if (state := self._state(name))[0] == "broken":
+            self._broken[name] = state[1]
+            return
+        try:
+            with contextlib.ExitStack() as undo:
+                for edit in self.patches[name].edits():
+                    undo.callback(edit())
+                self._applied[name] = undo.pop_all()
+        except Exception as error:  # A later JAX can differ in any way, and the import must survive.
+            self._broken[name] = str(error)
+
+    def _state(self, name: str) -> tuple[State, str]:
+        """The state that a patch has once the applied ones are in line."""
+        patch = self.patches[name]
+        for package, releases in patch.requires.items():
+            if package not in self._versions:
+                return "waiting", f"{package} is not imported"
+            if not releases.include(self._versions[package]):
+                return "unneeded", f"for {package}{releases}"
+        if name in self._off:
+            return "off", self._off[name]
+        if name in self._broken:
+            return "broken", self._broken[name]
+        for needed in patch.needs:
+            state, _ = self._state(needed)
+            if state in ("off", "broken"):
+                return state, f"needs {needed}, which is {state}"
+        return "applied", ", ".join(f"{package} {self._versions[package]}" for package in patch.requires)
+
+    def _describe(self, name: str) -> str:
+        state, reason = self._state(name)
+        return f"jaxshim's patch {name} is {state} ({reason}). This fault is left: {self.patches[name].symptom}"
+
+    def _known(self, texts: Iterable[str]) -> frozenset[str]:
+        names = _config.parse_names(texts, self.patches)
+        if message := _config.describe_unknown(names, self.patches):
+            raise ValueError(message)
+        return names
+
+    def _with_needs(self, names: Iterable[str]) -> set[str]:
+        return {each for name in names for each in (name, *self._with_needs(self.patches[name].needs))}
+
+
+def _warn(message: str) -> None:
+    try:
+        warnings.warn(message, PatchWarning, stacklevel=2)
+    except PatchWarning as warning:  # Under -W error it would break the user's import.
+        warnings.showwarning(warning, PatchWarning, __file__, 0)
+
+
+def _hide_frames() -> None:
+    for module in ("jax._src.traceback_util", "jax._src.source_info_util"):
+        # Only a nicety, so a JAX that has moved these must still import.
+        with contextlib.suppress(ImportError, AttributeError):
+            importlib.import_module(module).register_exclusion(os.path.dirname(__file__) + os.sep)
