@@ -1,7 +1,8 @@
 """Make `shard_map` right with its replication check on. Importing this package patches JAX."""
 
 from jaxshim._catalogue import ENGINE as _ENGINE
-from jaxshim._engine import PatchError, PatchWarning, Status
+from jaxshim._engine import Status
+from jaxshim._errors import PatchError, PatchWarning
 
 __version__ = "0.1.0"
 __all__ = [

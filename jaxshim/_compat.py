@@ -22,5 +22,5 @@ def is_at_least(release: str) -> bool:
 
 def shard_map(f, *, out_specs, in_specs=_INFER, mesh=None, axis_names=frozenset(), check_vma=True):
     if is_at_least("0.6.1"):
-        return jax.shard_map(f, mesh=mesh, in_specs=in_specs, out_specs=out_specs)
-    return experimental.shard_map(f, mesh=mesh, in_specs=in_specs, out_specs=out_specs)
+        return jax.shard_map(f, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=check_vma)
+    return experimental.shard_map(f, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_rep=check_vma)

@@ -5,6 +5,7 @@ A target is written "module:attribute", and the attribute may be dotted.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import inspect
@@ -13,14 +14,12 @@ from typing import Any
 
 import wrapt
 
+from jaxshim._errors import TargetError, warn
+
 Undo = Callable[[], None]
 Edit = Callable[[], Undo]
 Wrapper = Callable[..., Any]
 """Called with the original function (bound, for a method), and then with the caller's arguments."""
-
-
-class TargetError(Exception):
-    """A target is missing, or is not what the patch was written for."""
 
 
 def find(target: str) -> Any:
@@ -96,6 +95,37 @@ def assign(target: str, value: Any) -> Edit:
 def entry(table: MutableMapping[Any, Any], key: Hashable, value: Any) -> Edit:
     """Set an entry in a table of rules."""
     return lambda: _swap(table, key, value, table.__setitem__, table.__delitem__)
+
+
+def wrap_entry(table: MutableMapping[Any, Any], key: Hashable, wrapper: Wrapper) -> Edit:
+    """Wrap a function in a table of rules."""
+
+    def apply() -> Undo:
+        if key not in table:
+            raise TargetError(f"the rule for {key} is missing")
+        return entry(table, key, functools.partial(wrapper, table[key]))()
+
+    return apply
+
+
+def when_imported(module: str, edit: Edit) -> Edit:
+    """Put off an edit to a module that is slow to import, and that most programs never do import."""
+
+    def apply() -> Undo:
+        undo, switch = contextlib.ExitStack(), _Switch()
+
+        def on_import(_: Any) -> None:
+            try:
+                if switch:
+                    undo.callback(edit())
+            except TargetError as error:  # The user's import must survive.
+                warn(f"jaxshim leaves {module} unpatched: {error}")
+
+        undo.callback(setattr, switch, "on", False)
+        wrapt.register_post_import_hook(on_import, module)
+        return undo.close
+
+    return apply
 
 
 def _swap(view: Any, key: Any, value: Any, put: Callable[[Any, Any], None], remove: Callable[[Any], None]) -> Undo:

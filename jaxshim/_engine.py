@@ -8,7 +8,6 @@ import importlib.util
 import os
 import sys
 import threading
-import warnings
 from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import Literal, NamedTuple
@@ -16,17 +15,10 @@ from typing import Literal, NamedTuple
 import wrapt
 
 from jaxshim import _config
+from jaxshim._errors import PatchError, warn
 from jaxshim._patch import Patch
 
 State = Literal["applied", "off", "unneeded", "waiting", "broken"]
-
-
-class PatchError(RuntimeError):
-    """A fault is present and its patch is not applied."""
-
-
-class PatchWarning(RuntimeWarning):
-    """A patch could not be applied at import, or an environment variable has a mistake."""
 
 
 class Status(NamedTuple):
@@ -114,14 +106,14 @@ class Engine:
             if module.__name__ == "jax":
                 _hide_frames()
             self._versions[module.__name__] = module.__version__
-            known = set(self._broken)
+            known = self._all_broken()
             self._switch_off(self._off)
-            failures = [self._describe(name) for name in self._broken if name not in known]
+            failures = [self._describe(name) for name in self._all_broken() if name not in known]
             if failures and self._strict:
                 self.undo()
                 raise PatchError("\n".join(failures))
         if failures:
-            _warn("\n".join(failures))
+            warn("\n".join(failures))
 
     def _read_toggles(self) -> dict[str, str]:
         config = _config.read(self.patches)
@@ -129,7 +121,7 @@ class Engine:
         for mistake in config.mistakes:
             if config.strict:
                 raise ValueError(mistake)
-            _warn(mistake)
+            warn(mistake)
         left_out = self.patches.keys() - self._with_needs(config.only or self.patches)
         return {
             **dict.fromkeys(left_out, f"not in {_config.ONLY}"),
@@ -153,8 +145,7 @@ class Engine:
             return
         for needed in self.patches[name].needs:
             self._try(needed)
-        if (state := self._state(name))[0] == "broken":
-            self._broken[name] = state[1]
+        if self._state(name)[0] == "broken":
             return
         try:
             with contextlib.ExitStack() as undo:
@@ -182,6 +173,9 @@ class Engine:
                 return state, f"needs {needed}, which is {state}"
         return "applied", ", ".join(f"{package} {self._versions[package]}" for package in patch.requires)
 
+    def _all_broken(self) -> list[str]:
+        return [name for name in self.patches if self._state(name)[0] == "broken"]
+
     def _describe(self, name: str) -> str:
         state, reason = self._state(name)
         return f"jaxshim's patch {name} is {state} ({reason}). This fault is left: {self.patches[name].symptom}"
@@ -194,13 +188,6 @@ class Engine:
 
     def _with_needs(self, names: Iterable[str]) -> set[str]:
         return {each for name in names for each in (name, *self._with_needs(self.patches[name].needs))}
-
-
-def _warn(message: str) -> None:
-    try:
-        warnings.warn(message, PatchWarning, stacklevel=2)
-    except PatchWarning as warning:  # Under -W error it would break the user's import.
-        warnings.showwarning(warning, PatchWarning, __file__, 0)
 
 
 def _hide_frames() -> None:

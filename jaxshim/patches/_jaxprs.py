@@ -71,3 +71,11 @@ def cached_per_jaxpr(function: Callable[..., Result]) -> Callable[..., Result]:
     """Cache while the first argument lives, or until `jax.clear_caches()`."""
     cache = functools.cache(lambda: util.weakref_lru_cache(function))
     return functools.wraps(function)(lambda *args: cache()(*args))
+
+
+def describe_wider_tangent(axes: Axes) -> str:
+    names = tuple(sorted(axes, key=str))
+    return (
+        f"A custom_jvp rule gives a tangent that varies along {names}, but the function's result does not. "
+        f"Return jaxshim.pvary(result, {names}) from the function."
+    )

@@ -20,10 +20,10 @@ def data() -> Any:
     return np.array([1, -2, 3, -4], "float32")
 
 
-def mapped(body: Callable[..., Any], shared: int = 0) -> Callable[..., Any]:
+def mapped(body: Callable[..., Any], shared: int = 0, check: bool = True) -> Callable[..., Any]:
     """Map `body` over the axis "i". It gets a block of the first argument and `shared` whole ones."""
     mesh, spec = jax.sharding.Mesh(np.array(jax.devices()[:4]), ("i",)), jax.sharding.PartitionSpec
-    return shard_map(body, mesh=mesh, in_specs=(spec("i"), *[spec()] * shared), out_specs=spec("i"))
+    return shard_map(body, mesh=mesh, in_specs=(spec("i"), *[spec()] * shared), out_specs=spec("i"), check_vma=check)
 
 
 def gradient(body: Callable[..., Any]) -> Callable[[float], Any]:

@@ -11,7 +11,7 @@ from jaxshim._patch import Patch
 from jaxshim.patches._jaxprs import as_axes
 from jaxshim.patches._probing import reduce_in_groups
 from jaxshim.patches.rep import _tracker
-from jaxshim.patches.rep._tracker import MODULE, Rep, shard_map
+from jaxshim.patches.rep._tracker import MODULE, shard_map
 from jaxshim.patches.rep.constants import reduction
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 from jaxshim._edits import find
 from jaxshim._patch import Patch
 from jaxshim.patches._control_flow import type_scan
-from jaxshim.patches._probing import data, expect, jax, jnp, lax, mapped, np
+from jaxshim.patches._probing import data, expect, jax, lax, mapped
 from jaxshim.patches.rep import _tracker
 
 
