@@ -1,8 +1,10 @@
 """Make `shard_map` right with its replication check on. Importing this package patches JAX."""
 
 from jaxshim._catalogue import ENGINE as _ENGINE
+from jaxshim._compat import axis_size, shard_map
 from jaxshim._engine import Status
 from jaxshim._errors import PatchError, PatchWarning
+from jaxshim._varying import declare_primitive, pvary
 
 __version__ = "0.1.0"
 __all__ = [
@@ -10,8 +12,12 @@ __all__ = [
     "PatchWarning",
     "Status",
     "apply",
+    "axis_size",
+    "declare_primitive",
     "disabled",
+    "pvary",
     "require",
+    "shard_map",
     "status",
     "undo",
 ]

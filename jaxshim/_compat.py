@@ -1,4 +1,4 @@
-"""Names that mean the same on every supported JAX."""
+"""`shard_map` and `axis_size`, with one meaning on every supported JAX."""
 
 from __future__ import annotations
 
@@ -16,11 +16,84 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _INFER: Any = object()
 
 
+@functools.cache
 def is_at_least(release: str) -> bool:
     return Releases(release).include(jax.__version__)
 
 
-def shard_map(f, *, out_specs, in_specs=_INFER, mesh=None, axis_names=frozenset(), check_vma=True):
+@overload
+def shard_map(
+    f: Function,
+    /,
+    *,
+    out_specs: Any,
+    in_specs: Any = ...,
+    mesh: Any = ...,
+    axis_names: Collection[Hashable] = ...,
+    check_vma: bool = ...,
+) -> Function: ...
+
+
+@overload
+def shard_map(
+    f: None = None,
+    /,
+    *,
+    out_specs: Any,
+    in_specs: Any = ...,
+    mesh: Any = ...,
+    axis_names: Collection[Hashable] = ...,
+    check_vma: bool = ...,
+) -> Callable[[Function], Function]: ...
+
+
+def shard_map(
+    f: Callable[..., Any] | None = None,
+    /,
+    *,
+    out_specs: Any,
+    in_specs: Any = _INFER,
+    mesh: Any = None,
+    axis_names: Collection[Hashable] = frozenset(),
+    check_vma: bool = True,
+) -> Any:
+    """`jax.shard_map` with its newest signature. Without `f`, a decorator.
+
+    Raises NotImplementedError, which names the release needed, for what this JAX cannot do.
+    """
+    manual = frozenset([axis_names] if isinstance(axis_names, str) else axis_names)
+    options = {"out_specs": out_specs, "mesh": mesh, "axis_names": manual, "check_vma": check_vma}
+    if f is None:
+        return functools.partial(shard_map, in_specs=in_specs, **options)
+    if in_specs is None and is_at_least("0.6.1") and not is_at_least("0.7.1"):  # There it asks to infer them.
+        return functools.wraps(f)(lambda *args: shard_map(f, in_specs=(None,) * len(args), **options)(*args))
     if is_at_least("0.6.1"):
-        return jax.shard_map(f, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=check_vma)
-    return experimental.shard_map(f, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_rep=check_vma)
+        return jax.shard_map(f, **options, **({} if in_specs is _INFER else {"in_specs": in_specs}))
+    return _experimental_shard_map(f, in_specs, out_specs, mesh, manual, check_vma)
+
+
+def _experimental_shard_map(f: Any, in_specs: Any, out_specs: Any, mesh: Any, manual: Any, check: bool) -> Any:
+    if mesh is None or in_specs is _INFER:
+        _require("0.6.1", "Leaving out mesh or in_specs")
+    has_none = any(spec is None for spec in jax.tree_util.tree_leaves(in_specs, is_leaf=lambda spec: spec is None))
+    if not manual <= set(mesh.axis_names):
+        raise ValueError(f"axis_names={set(manual)} must be among the mesh's axes, {mesh.axis_names}")
+    if auto := frozenset(mesh.axis_names) - manual if manual else frozenset():
+        _require("0.4.28", "Leaving some of the mesh's axes out of axis_names")
+    if has_none:
+        _require("0.4.31", "None in in_specs")
+    mapped = experimental.shard_map(f, mesh, in_specs, out_specs, check_rep=check, auto=auto)
+    if not auto:
+        return mapped
+    # These releases cannot run a partly manual shard_map eagerly.
+    return functools.wraps(f)(lambda *args: jax.jit(lambda: mapped(*args))()) if has_none else jax.jit(mapped)
+
+
+def _require(release: str, feature: str) -> None:
+    if not is_at_least(release):
+        raise NotImplementedError(f"{feature} needs JAX {release} or later, and this is JAX {jax.__version__}")
+
+
+def axis_size(axis_name: Hashable | tuple[Hashable, ...]) -> int:
+    """The number of devices along a mapped axis, or along several together."""
+    return int(jax.lax.psum(1, axis_name))

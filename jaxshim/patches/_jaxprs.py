@@ -30,8 +30,18 @@ def as_axes(names: Any) -> Axes:
     return frozenset(names if isinstance(names, (tuple, list, set, frozenset)) else [names])
 
 
+@functools.cache
+def jaxpr_types() -> tuple[type, type]:
+    """The open and the closed kind, which are one from JAX 0.11."""
+    return core.Jaxpr, getattr(core, "ClosedJaxpr", core.Jaxpr)
+
+
 def is_jaxpr(value: Any) -> bool:
-    return isinstance(value, (core.Jaxpr, core.ClosedJaxpr))
+    return isinstance(value, jaxpr_types())
+
+
+def closed(jaxpr: Any, constants: Iterable[Any]) -> Any:
+    return jaxpr_types()[1](jaxpr, list(constants))
 
 
 def opened(jaxpr: Any) -> Any:
@@ -79,3 +89,7 @@ def describe_wider_tangent(axes: Axes) -> str:
         f"A custom_jvp rule gives a tangent that varies along {names}, but the function's result does not. "
         f"Return jaxshim.pvary(result, {names}) from the function."
     )
+
+
+def describe_unknown_axes(unknown: Iterable[Hashable], known: Iterable[Hashable]) -> str:
+    return f"pvary got the axes {tuple(unknown)}, but this shard_map's axes are {tuple(known)}"

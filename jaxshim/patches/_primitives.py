@@ -30,17 +30,26 @@ class Declaration(NamedTuple):
 DECLARED: dict[Any, Declaration] = {}
 
 
-@functools.cache
+def is_primitive(value: Any) -> bool:
+    return isinstance(value, core.Primitive)
+
+
+def is_higher_order(primitive: Any) -> bool:
+    """Whether it is of one of JAX's classes for calls, whose bodies give their types."""
+    return type(primitive) is not core.Primitive and type(primitive).__module__.startswith("jax.")
+
+
+@functools.lru_cache(maxsize=4096)
 def is_from_jax(primitive: Any) -> bool:
-    return is_in(primitive, ("jax.",))
+    return is_higher_order(primitive) or is_in(primitive, ("jax.",))
 
 
-@functools.cache
+@functools.lru_cache(maxsize=4096)
 def is_collective(primitive: Any) -> bool:
     return is_in(primitive, ("jax._src.lax.parallel",))
 
 
-@functools.cache
+@functools.lru_cache(maxsize=4096)
 def is_arithmetic(primitive: Any) -> bool:
     modules = ("lax.lax", "lax.slicing", "lax.special", "lax.trig")
     return primitive.name == "name" or is_in(primitive, tuple(f"jax._src.{module}" for module in modules))

@@ -44,8 +44,8 @@ def _retraced(jaxpr: Any, inputs: tuple[Axes, ...], results: tuple[Axes, ...]) -
 
     avals = [widened(variable.aval, axes) for variable, axes in zip(opened(jaxpr).invars, inputs)]
     with config.auto_pcast(True) if hasattr(config, "auto_pcast") else contextlib.nullcontext():
-        closed = trace(evaluate, avals, opened(jaxpr).debug_info)
-    return closed if isinstance(jaxpr, core.ClosedJaxpr) else closed.jaxpr
+        traced = trace(evaluate, avals, opened(jaxpr).debug_info)
+    return traced if type(traced) is type(jaxpr) else traced.jaxpr
 
 
 def typing_of(rule: Rule, operands: Sequence[Any], recorded: Sequence[Axes], params: Params) -> Typing:

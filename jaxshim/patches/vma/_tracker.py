@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxshim._lazy import lazy
 from jaxshim._patch import Releases
-from jaxshim.patches._jaxprs import NO_AXES, Axes
+from jaxshim.patches._jaxprs import NO_AXES, Axes, closed, describe_unknown_axes
 
 RELEASES = Releases("0.6")
 
@@ -97,9 +97,18 @@ def trace(function: Callable[..., Sequence[Any]], avals: Iterable[Any] = (), deb
     avals = list(avals)
     debug_info = debug_info or api_util.debug_info("shard_map", function, avals, {})
     jaxpr, _, constants = pe.trace_to_jaxpr_dynamic(lu.wrap_init(function, debug_info=debug_info), avals)[:3]
-    return core.ClosedJaxpr(jaxpr, constants)
+    return closed(jaxpr, constants)
 
 
 def around(function: Any, wrapper: Callable[..., Any]) -> Any:
     """Wrap a WrappedFun. `wrapper` gets it as a plain function, and then its arguments."""
     return lu.transformation2(wrapper)(function)
+
+
+def pvary(value: Any, axes: tuple[Hashable, ...]) -> Any:
+    manual = manual_axes()
+    if not manual:
+        return value
+    if unknown := [axis for axis in axes if axis not in manual and not core.get_axis_env().axis_exists(axis)]:
+        raise ValueError(describe_unknown_axes(unknown, in_order(manual)))
+    return cast(value, manual.intersection(axes)) if check_flag().value else value

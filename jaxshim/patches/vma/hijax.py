@@ -10,7 +10,7 @@ from jaxshim._edits import Edit, entry, uses
 from jaxshim._lazy import lazy
 from jaxshim._patch import Patch, Releases
 from jaxshim.patches._jaxprs import Params, union
-from jaxshim.patches._probing import data, expect, gradient, jax, jnp
+from jaxshim.patches._probing import data, expect, jax, jnp, mapped
 from jaxshim.patches.vma import _retyping, _tracker
 from jaxshim.patches.vma._tracker import axes_of, cast, core, varying, widened
 from jaxshim.patches.vma.primitives import BIND_RULES
@@ -63,7 +63,12 @@ def probe() -> None:
         def expand(self, x: Any) -> Any:
             return jnp.abs(x)
 
-    expect(gradient(jax.jit(lambda x, w: w * Magnitude(x)(x)))(1.0), abs(data()).sum())
+    def body(x: Any) -> Any:
+        result = Magnitude(x)(x)
+        expect(len(axes_of(result)), 1)
+        return result
+
+    jax.make_jaxpr(mapped(body))(data())
 
 
 PATCH = Patch(

@@ -11,10 +11,10 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxshim._edits import Edit, assign, uses, wrap
+from jaxshim._edits import Edit, assign, entry, uses, wrap
 from jaxshim._patch import Patch
 from jaxshim.patches._jaxprs import Axes, Params, held_jaxprs, is_differentiable, is_jaxpr, opened, union
-from jaxshim.patches._primitives import DECLARED, effect_axes, is_collective, is_from_jax, named_axes
+from jaxshim.patches._primitives import DECLARED, effect_axes, is_collective, is_from_jax, is_higher_order, named_axes
 from jaxshim.patches._probing import data, expect, gradient, jax, np
 from jaxshim.patches.vma import _retyping, _tracker
 from jaxshim.patches.vma._own_rules import reads_varying_axes
@@ -31,8 +31,8 @@ WITH_REFS = "any primitive that takes a ref"
 
 # Each result of these follows one operand, or a body that JAX traces afresh.
 _TYPED_BY_JAX = frozenset(
-    "call call_hi_primitive call_hi_primitive_linearized closed_call cond custom_jvp_call custom_lin custom_vjp_call "
-    "device_put empty_ref new_ref optimization_barrier pallas_call scan shard_alike shard_map while xla_pmap".split()
+    "call_hi_primitive call_hi_primitive_linearized cond custom_lin device_put empty_ref new_ref "
+    "optimization_barrier pallas_call scan shard_alike while".split()
 )
 _CASTS = ("pvary", "reduced_vary_cast")
 _HOLD_A_COMBINER = ("reduce", "reduce_window")
@@ -56,11 +56,11 @@ def bind_by_rule(bind: Any, operands: Sequence[Any], params: Params) -> Any:
     return _kind(primitive)(bind, operands, params)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=4096)
 def _kind(primitive: Any) -> BindRule:
     if not is_from_jax(primitive):
         return _bind_foreign
-    if primitive.name in _TYPED_BY_JAX:
+    if primitive.name in _TYPED_BY_JAX or is_higher_order(primitive):
         return lambda bind, operands, params: bind(*operands, **params)
     if primitive.name in _CASTS:
         return _bind_missing_cast
@@ -162,6 +162,12 @@ def abstract_eval(primitive: Any, wrapped: Callable[..., Any], /, *avals: Any, *
     return map_results(lambda aval: widened(aval, common), results), effects
 
 
+def random_bits(wrapped: Callable[..., Any], avals: Sequence[Any], params: Params) -> Any:
+    """Before JAX 0.8 it asserts that its key is replicated."""
+    results, effects = wrapped(_tracker.with_varying(avals[0], frozenset()), **params)
+    return [widened(aval, varying(avals[0])) for aval in results], effects
+
+
 def map_results(function: Callable[[Any], Any], results: Any) -> Any:
     return [function(aval) for aval in results] if isinstance(results, (list, tuple)) else function(results)
 
@@ -193,10 +199,11 @@ def typecheck(wrapped: Callable[..., Any], aval: Any, value: Any) -> bool:
 
 def edits() -> list[Edit]:
     _tracker.check_flag()
-    core_names = ("pvary", "typeof", "eval_jaxpr", "ClosedJaxpr")
+    core_names = ("pvary", "typeof", "eval_jaxpr")
     return [
         uses(*(f"jax._src.core:{name}" for name in core_names)),
         uses("jax._src.interpreters.partial_eval:trace_to_jaxpr_dynamic", "jax._src.mesh:get_abstract_mesh"),
+        entry(RESULT_RULES, "rng_bit_generator", random_bits),
         wrap("jax._src.core:Primitive.bind", bind),
         wrap("jax._src.core:typecheck", typecheck, takes=("aval", "x")),
         assign("jax._src.core:Primitive.abstract_eval", _AbstractEval(core.Primitive.abstract_eval)),

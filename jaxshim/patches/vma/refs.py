@@ -139,9 +139,9 @@ def edits() -> list[Edit]:
 
 def probe() -> None:
     def body(x: Any, w: Any) -> Any:
-        ref = jax.new_ref(w)
-        lax.cond(x[0] > 0, lambda: ref.__setitem__(..., 3 * w), lambda: None)
-        return ref[...][None]
+        ref = jax.new_ref(1.0)
+        lax.cond(x[0] > 0, lambda: ref.__setitem__(..., 3.0), lambda: None)
+        return w * ref[...][None]
 
     expect(gradient(body)(1.0), 8)
 
