@@ -1,5 +1,6 @@
 """Make `shard_map` right with its replication check on. Importing this package patches JAX."""
 
+from jaxshim import uneven
 from jaxshim._catalogue import ENGINE as _ENGINE
 from jaxshim._compat import axis_size, shard_map
 from jaxshim._engine import Status
@@ -20,6 +21,7 @@ __all__ = [
     "shard_map",
     "status",
     "undo",
+    "uneven",
 ]
 
 apply = _ENGINE.apply

@@ -143,8 +143,9 @@ class _Switch:
 
 
 def _wrapped(function: Any, wrapper: Wrapper, switch: _Switch) -> Any:
-    def call(wrapped: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return wrapper(wrapped, *args, **kwargs)
+    def call(wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # Called through its class, a method would come as a proxy with no `__self__`.
+        return wrapper(wrapped if instance is None else function.__get__(instance), *args, **kwargs)
 
     return wrapt.FunctionWrapper(function, call, enabled=switch)  # type: ignore[arg-type]
 

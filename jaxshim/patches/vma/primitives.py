@@ -64,7 +64,7 @@ def _kind(primitive: Any) -> BindRule:
         return lambda bind, operands, params: bind(*operands, **params)
     if primitive.name in _CASTS:
         return _bind_missing_cast
-    return _bind_collective if is_collective(primitive) else _bind_native
+    return bind_collective if is_collective(primitive) else _bind_native
 
 
 def bind_common(bind: Any, operands: Sequence[Any], params: Params) -> Any:
@@ -98,13 +98,16 @@ def _called(primitive: Any, operands: Sequence[Any], params: Params) -> str | No
 
 
 def _bind_missing_cast(bind: Any, operands: Sequence[Any], params: Params) -> Any:
+    if _tracker.config.eager_constant_folding.value:  # A cast has no value to compute while tracing.
+        with _tracker.config.eager_constant_folding(False):
+            return _bind_missing_cast(bind, operands, params)
     if not any(axes_of(operand).intersection(params["axes"]) for operand in operands):
         return bind(*operands, **params)
     results = [cast(operand, frozenset(params["axes"])) for operand in operands]
     return results if bind.__self__.multiple_results else results[0]
 
 
-def _bind_collective(bind: Any, operands: Sequence[Any], params: Params) -> Any:
+def bind_collective(bind: Any, operands: Sequence[Any], params: Params) -> Any:
     primitive = bind.__self__
     if "reduced" in primitive.name:
         return bind(*operands, **params)

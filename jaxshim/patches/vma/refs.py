@@ -14,7 +14,7 @@ from typing import Any
 from jaxshim._edits import Edit, entry, uses
 from jaxshim._patch import Patch, Releases
 from jaxshim.patches._jaxprs import NO_AXES, Axes, Params, cached_per_jaxpr, held_jaxprs, is_differentiable, union
-from jaxshim.patches._probing import expect, gradient, jax, lax
+from jaxshim.patches._probing import data, expect, jax, lax, mapped
 from jaxshim.patches.vma import _retyping, _tracker
 from jaxshim.patches.vma._tracker import axes_of, cast, core, is_ref, varying, widened, with_varying
 from jaxshim.patches.vma.primitives import BIND_RULES, RESULT_RULES, WITH_REFS, bind_by_rule, map_results
@@ -138,12 +138,13 @@ def edits() -> list[Edit]:
 
 
 def probe() -> None:
-    def body(x: Any, w: Any) -> Any:
+    def body(x: Any) -> Any:
         ref = jax.new_ref(1.0)
         lax.cond(x[0] > 0, lambda: ref.__setitem__(..., 3.0), lambda: None)
-        return w * ref[...][None]
+        expect(len(axes_of(ref[...])), 1)
+        return ref[...][None]
 
-    expect(gradient(body)(1.0), 8)
+    expect(jax.jit(mapped(body))(data()), [3, 1, 3, 1])
 
 
 PATCH = Patch(
