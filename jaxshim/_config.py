@@ -6,7 +6,7 @@ import os
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-DISABLE, ONLY, STRICT = "JAXSHIM_DISABLE", "JAXSHIM_ONLY", "JAXSHIM_STRICT"
+VARIABLES = DISABLE, ONLY, STRICT = "JAXSHIM_DISABLE", "JAXSHIM_ONLY", "JAXSHIM_STRICT"
 _YES, _NO = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 
 

@@ -41,7 +41,7 @@ class Engine:
     def activate(self) -> None:
         """Apply each patch as soon as the packages that it mends are imported."""
         self._off = self._read_toggles()
-        for package in sorted({package for patch in self.patches.values() for package in patch.requires}):
+        for package in self._packages():
             wrapt.register_post_import_hook(self._on_import, package)
 
     def status(self) -> list[Status]:
@@ -58,7 +58,7 @@ class Engine:
         self.load("jax")
         with self._lock:
             before = self._off
-            wanted = self._with_needs(self._known(names)) if names else self.patches.keys() - self._read_toggles()
+            wanted = self._with_needs(self.known(names)) if names else self.patches.keys() - self._read_toggles()
             self._broken = {name: reason for name, reason in self._broken.items() if name not in wanted}
             self._switch_off({name: reason for name, reason in before.items() if name not in wanted})
             if failures := [self._describe(name) for name in sorted(wanted) if self._state(name)[0] == "broken"]:
@@ -68,13 +68,13 @@ class Engine:
     def undo(self, *names: str) -> None:
         """Undo the named patches and those that need them; with no names, all."""
         with self._lock:
-            self._switch_off({**dict.fromkeys(self._known(names or ["all"]), "undone"), **self._off})
+            self._switch_off({**dict.fromkeys(self.known(names or ["all"]), "undone"), **self._off})
 
     @contextlib.contextmanager
     def disabled(self, *names: str) -> Iterator[None]:
         """Undo the named patches, or all, until the block ends. This holds for every thread."""
         with self._lock:
-            paused = self._known(names or ["all"]) - self._off.keys()
+            paused = self.known(names or ["all"]) - self._off.keys()
             self._switch_off({**self._off, **dict.fromkeys(paused, "inside jaxshim.disabled()")})
         try:
             yield
@@ -84,7 +84,7 @@ class Engine:
 
     def require(self, *names: str) -> None:
         """Raise PatchError if the fault of a named patch, or of any, is present and not mended."""
-        required = sorted(self._known(names or ["all"]))
+        required = sorted(self.known(names or ["all"]))
         for name in required if names else ():
             self.load(*self.patches[name].requires)
         states = {status.name: status.state for status in self.status()}
@@ -96,6 +96,12 @@ class Engine:
         for package in packages:
             if package not in self._versions and importlib.util.find_spec(package):
                 self._on_import(importlib.import_module(package))
+
+    def load_all(self) -> None:
+        self.load(*self._packages())
+
+    def _packages(self) -> list[str]:
+        return list(dict.fromkeys(package for patch in self.patches.values() for package in patch.requires))
 
     def _on_import(self, module: ModuleType) -> None:
         # Another thread may be midway through this import. Wait for it before taking the lock.
@@ -180,7 +186,8 @@ class Engine:
         state, reason = self._state(name)
         return f"jaxshim's patch {name} is {state} ({reason}). This fault is left: {self.patches[name].symptom}"
 
-    def _known(self, texts: Iterable[str]) -> frozenset[str]:
+    def known(self, texts: Iterable[str]) -> frozenset[str]:
+        """Read names of patches, and raise ValueError for an unknown one."""
         names = _config.parse_names(texts, self.patches)
         if message := _config.describe_unknown(names, self.patches):
             raise ValueError(message)

@@ -83,13 +83,5 @@ def cached_per_jaxpr(function: Callable[..., Result]) -> Callable[..., Result]:
     return functools.wraps(function)(lambda *args: cache()(*args))
 
 
-def describe_wider_tangent(axes: Axes) -> str:
-    names = tuple(sorted(axes, key=str))
-    return (
-        f"A custom_jvp rule gives a tangent that varies along {names}, but the function's result does not. "
-        f"Return jaxshim.pvary(result, {names}) from the function."
-    )
-
-
 def describe_unknown_axes(unknown: Iterable[Hashable], known: Iterable[Hashable]) -> str:
     return f"pvary got the axes {tuple(unknown)}, but this shard_map's axes are {tuple(known)}"

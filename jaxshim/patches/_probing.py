@@ -20,10 +20,11 @@ def data() -> Any:
     return np.array([1, -2, 3, -4], "float32")
 
 
-def mapped(body: Callable[..., Any], shared: int = 0, check: bool = True) -> Callable[..., Any]:
+def mapped(body: Callable[..., Any], shared: int = 0, check: bool = True, varies: bool = True) -> Callable[..., Any]:
     """Map `body` over the axis "i". It gets a block of the first argument and `shared` whole ones."""
     mesh, spec = jax.sharding.Mesh(np.array(jax.devices()[:4]), ("i",)), jax.sharding.PartitionSpec
-    return shard_map(body, mesh=mesh, in_specs=(spec("i"), *[spec()] * shared), out_specs=spec("i"), check_vma=check)
+    in_specs, out_specs = (spec("i"), *[spec()] * shared), spec("i") if varies else spec()
+    return shard_map(body, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=check)
 
 
 def gradient(body: Callable[..., Any]) -> Callable[[float], Any]:
@@ -51,6 +52,8 @@ def devices_disagree() -> None:
     slope = gradient(lambda x, w: lax.cond(x[0] > 0, lambda: 2 * w, lambda: 10 * w)[None])
     expect_no_sum_inside("cond", slope, 1.0)
     expect(slope(1.0), 24)
+    shared = mapped(lambda x, w: lax.cond(w > 0, lambda: (x, w), lambda: (x, -w))[1], shared=1, varies=False)
+    expect(shared(data(), 2.0), 2)
 
 
 def weight_in_loop() -> None:

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from jaxshim._compat import is_at_least, shard_map
+from jaxshim._compat import shard_map
 from jaxshim._edits import Edit, entry, find, uses, when_imported
 from jaxshim._lazy import lazy
 from jaxshim._patch import Patch, Releases
+from jaxshim.patches._homes import shard_map_module
 from jaxshim.patches._jaxprs import Params
 from jaxshim.patches._probing import data, expect, jax, jnp, mapped
 
 MODULE = "jax._src.checkify"
 checkify = lazy(MODULE)
-
-
-def home() -> str:
-    return "jax._src.shard_map" if is_at_least("0.6.1") else "jax.experimental.shard_map"
 
 
 def rule(*args: Any, jaxpr: Any, mesh: Any, **params: Any) -> tuple[Any, Any]:
@@ -42,7 +39,7 @@ def arguments_of(mesh: Any, params: Params) -> tuple[Any, Any, tuple[Any, ...], 
     if "in_specs" in params:
         axes = params["newly_manual_axes" if "newly_manual_axes" in params else "manual_axes"]
         return params["in_specs"], params["out_specs"], in_order(mesh, axes), params["check_vma"]
-    in_specs, out_specs = (map(find(f"{home()}:_names_to_pspec"), params[key]) for key in ("in_names", "out_names"))
+    in_specs, out_specs = (map(find(f"{shard_map_module()}:_names_to_pspec"), params[key]) for key in ("in_names", "out_names"))
     axes = params["manual_axes"] if "manual_axes" in params else set(mesh.axis_names) - params["auto"]
     return in_specs, out_specs, in_order(mesh, axes), params["check_vma" if "check_vma" in params else "check_rep"]
 
@@ -69,7 +66,7 @@ def earliest(errors: Any) -> Any:
 def edits() -> list[Edit]:
     def register() -> Any:
         uses(f"{MODULE}:checkify_jaxpr_flat", f"{MODULE}:Error._update")()
-        return entry(find(f"{MODULE}:error_checks"), find(f"{home()}:shard_map_p"), rule)()
+        return entry(find(f"{MODULE}:error_checks"), find(f"{shard_map_module()}:shard_map_p"), rule)()
 
     return [when_imported(MODULE, register)]
 
@@ -93,6 +90,7 @@ PATCH = Patch(
     summary="checkify around shard_map reports one error, from any device (with the check off too)",
     symptom='"select cases must have the same shapes", or "unexpected keyword argument \'out_names\'"',
     requires={"jax": Releases("0.4.26")},
+    needs=("default-rule", "none-replication"),
     edits=edits,
     probe=probe,
 )

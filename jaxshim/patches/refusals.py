@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from jaxshim._compat import is_at_least, shard_map
+from jaxshim._compat import is_at_least
 from jaxshim._edits import Edit, wrap
 from jaxshim._patch import Patch, Releases
-from jaxshim.patches._probing import data, jax, np
+from jaxshim.patches._homes import shard_map_module
+from jaxshim.patches._probing import data, mapped
 
 ADVICE = (
     "A result varies wherever one of its operands does, and wherever the predicate, index or trip count of a "
@@ -22,15 +23,12 @@ def explain(wrapped: Callable[..., str], *args: Any) -> str:
 
 
 def edits() -> list[Edit]:
-    if is_at_least("0.6.1"):
-        return [wrap("jax._src.shard_map:_inout_vma_error", explain)]
-    return [wrap("jax.experimental.shard_map:_inout_rep_error", explain)]
+    return [wrap(f"{shard_map_module()}:_inout_{'vma' if is_at_least('0.6.1') else 'rep'}_error", explain)]
 
 
 def probe() -> None:
-    mesh, spec = jax.sharding.Mesh(np.array(jax.devices()[:4]), ("i",)), jax.sharding.PartitionSpec
     try:
-        shard_map(lambda x: x, mesh=mesh, in_specs=spec("i"), out_specs=spec())(data())
+        mapped(lambda x: x, varies=False)(data())
     except ValueError as error:
         if "pmean" in str(error):
             return

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import functools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, Optional
 
 from jaxshim._edits import Edit, entry, uses
 from jaxshim._lazy import lazy
 from jaxshim._patch import Releases
 from jaxshim.patches import _primitives
-from jaxshim.patches._control_flow import Rule
-from jaxshim.patches._jaxprs import NO_AXES, Axes, Params, cached_per_jaxpr, equations
+from jaxshim.patches._context import setting
+from jaxshim.patches._control_flow import Rule, Typing
+from jaxshim.patches._jaxprs import NO_AXES, Axes, Params, cached_per_jaxpr, equations, union
 
 MODULE = "jax.experimental.shard_map"
 RELEASES = Releases("0.4.26", "0.6")
@@ -25,6 +28,24 @@ Hoist = Callable[[Sequence[Axes], Params], Sequence[Axes]]
 """Gives further axes for each operand, from the operands' axes and the rewritten parameters."""
 
 HOISTS: dict[str, Hoist] = {}
+CAST_BEFORE_BRANCH: contextvars.ContextVar[Axes] = contextvars.ContextVar("cast_before_branch", default=NO_AXES)
+"""While branches are rewritten, the axes along which their operands were cast beforehand."""
+
+
+_summed: contextvars.ContextVar[tuple[set[Hashable], ...]] = contextvars.ContextVar("summed", default=())
+
+
+@contextlib.contextmanager
+def watching_sums() -> Iterator[set[Hashable]]:
+    """The set gets the axes of each psum that is rewritten within the block."""
+    axes: set[Hashable] = set()
+    with setting(_summed, (*_summed.get(), axes)):
+        yield axes
+
+
+def note_sum(axes: Axes) -> None:
+    for watched in _summed.get():
+        watched |= axes
 
 
 def varying(mesh: Any, reps: Iterable[Rep]) -> tuple[Axes, ...]:
@@ -45,11 +66,6 @@ def cast(mesh: Any, value: Any, have: Axes, want: Axes) -> Any:
     return shard_map.pbroadcast(value, in_order(mesh, want - have))
 
 
-def total(mesh: Any, value: Any, axes: Axes) -> Any:
-    """Sum across devices to a replicated value: the transpose of a cast."""
-    return shard_map.psum2_p.bind(value, axes=in_order(mesh, axes), axis_index_groups=None)[0] if axes else value
-
-
 def bind(primitive: Any, operands: Iterable[Any], params: Params) -> list[Any]:
     results = primitive.bind(*operands, **params)
     return list(results) if primitive.multiple_results else [results]
@@ -65,12 +81,16 @@ def control_flow_rules(primitive: Any, rule: Rule) -> list[Edit]:
 
     def rewrite(mesh: Any, reps: Sequence[Rep], *operands: Any, **params: Any) -> tuple[list[Any], list[Any]]:
         have = varying(mesh, reps)
-        infer, retype = functools.partial(_inferred, mesh), functools.partial(_retyped, mesh)
-        typing = rule(infer, have, params)
-        new_params = typing.new_params(retype)
+
+        def typed(operand_axes: Sequence[Axes]) -> tuple[Typing, Params]:
+            typing = rule(functools.partial(_inferred, mesh), operand_axes, params)
+            added = union(want - axes for want, axes in zip(typing.operands, have) if primitive.name == "cond")
+            with setting(CAST_BEFORE_BRANCH, CAST_BEFORE_BRANCH.get() | added):
+                return typing, typing.new_params(functools.partial(_retyped, mesh))
+
+        typing, new_params = typed(have)
         if (hoist := HOISTS.get(primitive.name)) and any(further := hoist(have, new_params)):
-            typing = rule(infer, [axes | more for axes, more in zip(typing.operands, further)], params)
-            new_params = typing.new_params(retype)
+            typing, new_params = typed([axes | more for axes, more in zip(typing.operands, further)])
         cast_operands = map(functools.partial(cast, mesh), operands, have, typing.operands)
         return bind(primitive, cast_operands, new_params), replicated(mesh, typing.results)
 

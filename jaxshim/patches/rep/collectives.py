@@ -20,6 +20,7 @@ def rewrite(primitive: Any, mesh: Any, reps: Sequence[Any], *operands: Any, **pa
     cast = [_tracker.cast(mesh, x, axes, named) for x, axes in zip(operands, _tracker.varying(mesh, reps))]
     if primitive.name == "psum" and params["axis_index_groups"] is None:
         primitive = shard_map.psum2_p  # whose transpose is a cast
+        _tracker.note_sum(named)
     return _tracker.bind(primitive, cast, params), reduction(mesh, *reps, **params)
 
 

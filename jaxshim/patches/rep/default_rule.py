@@ -39,7 +39,9 @@ def rewrite(primitive: Any, mesh: Any, reps: Sequence[Rep], /, *operands: Any, *
     common = union(have)
     if primitive not in DECLARED:
         avals = [core.raise_to_shaped(core.get_aval(operand)) for operand in operands]
-        common |= effect_axes(primitive.abstract_eval(*avals, **params)[1], frozenset(mesh.axis_names))
+        result_avals, effects = primitive.abstract_eval(*avals, **params)
+        if not primitive.multiple_results or result_avals:
+            common |= effect_axes(effects, frozenset(mesh.axis_names))
     want, axes = type_of(primitive, mesh, common, params)
     results = _tracker.bind(primitive, [_tracker.cast(mesh, x, h, want) for x, h in zip(operands, have)], params)
     if not operands:  # The check rule learns of effects only from the casts.

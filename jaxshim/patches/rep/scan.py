@@ -5,17 +5,33 @@ JAX rewrites the body for every trial, which multiplies the time with each level
 
 from __future__ import annotations
 
-from jaxshim._edits import find
+from collections.abc import Callable
+from typing import Any
+
+from jaxshim._edits import find, wrap
 from jaxshim._patch import Patch
 from jaxshim.patches._control_flow import type_scan
-from jaxshim.patches._probing import data, expect, jax, lax, mapped
+from jaxshim.patches._probing import data, expect, jax, jnp, lax, mapped
 from jaxshim.patches.rep import _tracker
 
 
 def probe() -> None:
-    # The tangent's carry starts as zeros that nothing has cast.
-    powers = mapped(lambda x, w: lax.scan(lambda c, _: (c * w, None), x, None, length=2)[0], shared=1)
-    expect(jax.jit(jax.jacfwd(lambda w: powers(data(), w)))(3.0), 6 * data())
+    def nest(x: Any, depth: int) -> Any:
+        step = lambda c, _: (c + (nest(x, depth - 1) if depth else x), None)
+        return lax.scan(step, jnp.zeros(1), None, length=1)[0]
+
+    def count(wrapped: Callable[..., Any], *args: Any) -> Any:
+        rewrites.append(wrapped)
+        return wrapped(*args)
+
+    rewrites: list[Any] = []
+    undo = wrap(f"{_tracker.MODULE}:_replication_rewrite_nomatch", count)()
+    try:
+        expect(jax.jit(mapped(lambda x: nest(x, 4)))(data()), data())
+    finally:
+        undo()
+    if len(rewrites) > 25:
+        raise AssertionError(f"five nested scans took {len(rewrites)} trial rewrites")
 
 
 PATCH = Patch(

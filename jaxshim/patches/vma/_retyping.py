@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxshim.patches._control_flow import Rule, Typing
-from jaxshim.patches._jaxprs import Axes, Params, cached_per_jaxpr, equations, held_jaxprs, opened
+from jaxshim.patches._jaxprs import Axes, Params, cached_per_jaxpr, opened
 from jaxshim.patches.vma._tracker import axes_of, cast, config, core, trace, varying, widened
 
 
@@ -55,24 +55,3 @@ def typing_of(rule: Rule, operands: Sequence[Any], recorded: Sequence[Axes], par
 
 def bind_typed(bind: Callable[..., Any], operands: Sequence[Any], typing: Typing) -> Any:
     return bind(*map(cast, operands, typing.operands), **typing.new_params(retype))
-
-
-@cached_per_jaxpr
-def summed_axes(jaxpr: Any) -> Axes:
-    """The axes of the sums across devices in a jaxpr, at any depth."""
-    return frozenset().union(*map(axes_summed_by, opened(jaxpr).eqns))
-
-
-def axes_summed_by(eqn: Any) -> Axes:
-    if eqn.primitive.name == "psum_invariant":
-        return frozenset(eqn.params["axes"])
-    return frozenset().union(*map(summed_axes, held_jaxprs(eqn.params)))
-
-
-@cached_per_jaxpr
-def sums_a_gradient(jaxpr: Any) -> bool:
-    """Whether the jaxpr holds a sum that differentiating made, and that wider inputs would not have needed."""
-    return any(
-        axes_summed_by(eqn) and any(entry.name == "transpose" for entry in eqn.source_info.name_stack.stack)
-        for eqn in equations(jaxpr)
-    )

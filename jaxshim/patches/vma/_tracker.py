@@ -15,6 +15,7 @@ RELEASES = Releases("0.6")
 api_util = lazy("jax._src.api_util")
 config = lazy("jax._src.config")
 core = lazy("jax._src.core")
+jax = lazy("jax")
 lu = lazy("jax._src.linear_util")
 mesh = lazy("jax._src.mesh")
 pe = lazy("jax._src.interpreters.partial_eval")
@@ -63,11 +64,11 @@ def with_varying(aval: Any, axes: Axes) -> Any:
         return aval
     reduced, unreduced = reduced_and_unreduced(aval)
     axes -= unreduced
-    sharding = aval.sharding.update(mesh=mesh.get_abstract_mesh()) if hasattr(aval.sharding, "update") else None
+    sharding = aval.sharding
+    if not axes <= set(sharding.mesh.manual_axes):  # A constant has no mesh yet.
+        sharding = jax.sharding.NamedSharding(mesh.get_abstract_mesh(), sharding.spec)
     if hasattr(aval, "mat"):
         return aval.update(sharding=sharding, manual_axis_type=aval.mat.update(varying=axes, reduced=reduced - axes))
-    if sharding is None:  # before JAX 0.6.2
-        sharding = type(aval.sharding)(mesh.get_abstract_mesh(), aval.sharding.spec)
     if reduced & axes:
         sharding = sharding.update(spec=sharding.spec.update(reduced=reduced - axes))
     return aval.update(sharding=sharding, vma=axes)

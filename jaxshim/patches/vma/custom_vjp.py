@@ -19,6 +19,7 @@ from jaxshim._patch import Patch
 from jaxshim.patches._context import setting
 from jaxshim.patches._jaxprs import NO_AXES, Axes, equations, is_differentiable, union
 from jaxshim.patches._probing import data, expect, gradient, jax, lax
+from jaxshim.patches._sums import axes_summed_by, summed_into_results, sums_a_gradient
 from jaxshim.patches.vma import _retyping, _tracker
 from jaxshim.patches.vma._matching import leave_axes_to_patch
 from jaxshim.patches.vma._tracker import around, axes_of, cast, core, varying
@@ -58,7 +59,7 @@ def flatten_fwd(wrapped: Callable[..., Any], rule: Any, *args: Any) -> Any:
         axes = union(map(axes_of, [*results, *jax.tree_util.tree_leaves(pair[1])]))
         out_trees.repeated = [axes - axes_of(x) if _is_float(x) else NO_AXES for x in results]
         if any(out_trees.repeated):
-            summed = _summed_into(_tracker.trace(lambda: jax.tree_util.tree_leaves(rule(*given)[0])))
+            summed = summed_into_results(_tracker.trace(lambda: jax.tree_util.tree_leaves(rule(*given)[0])))
             out_trees.repeated = [repeated - sums for repeated, sums in zip(out_trees.repeated, summed)]
         return structure.unflatten(results), pair[1]
 
@@ -66,14 +67,6 @@ def flatten_fwd(wrapped: Callable[..., Any], rule: Any, *args: Any) -> Any:
     # for each result, the axes along which every device computes that result by itself.
     flat_rule, out_trees = wrapped(around(rule, forward), *args)
     return flat_rule, out_trees
-
-
-def _summed_into(closed: Any) -> list[Axes]:
-    summed: dict[int, Axes] = {}
-    for eqn in closed.jaxpr.eqns:
-        axes = _retyping.axes_summed_by(eqn) | union(summed.get(id(v), NO_AXES) for v in eqn.invars)
-        summed.update((id(variable), axes) for variable in eqn.outvars)
-    return [summed.get(id(variable), NO_AXES) for variable in closed.jaxpr.outvars]
 
 
 def transpose(wrapped: Callable[..., Any], cotangents: Sequence[Any], *operands: Any, **params: Any) -> Any:
@@ -125,7 +118,7 @@ def _run_mixed(
 
     jaxpr = _tracker.trace(flat_rule)
     structure, has_shares = traced
-    sums = _retyping.sums_a_gradient(jaxpr)
+    sums = sums_a_gradient(jaxpr)
     if not (has_shares and (sums or any(repeated)) or sums and _sums_where_devices_part(jaxpr)):
         return structure.unflatten(core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts))
     # Give each device a problem of its own, and an equal share of any cotangent that is summed already.
@@ -141,7 +134,7 @@ def _sums_where_devices_part(jaxpr: Any) -> bool:
             return union(_retyping.result_axes(eqn.params["cond_jaxpr"]))
         return varying(eqn.invars[0].aval) if eqn.primitive.name == "cond" else NO_AXES
 
-    return any(predicate(eqn) & _retyping.axes_summed_by(eqn) for eqn in equations(jaxpr))
+    return any(predicate(eqn) & axes_summed_by(eqn) for eqn in equations(jaxpr))
 
 
 def _fitted(own: Axes, cotangent: Any, operand: Axes | None, recorded: Axes) -> Any:

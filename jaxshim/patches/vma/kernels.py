@@ -114,7 +114,7 @@ PATCH = Patch(
     summary="ffi_call and pallas_call whose output structs do not declare their varying axes",
     symptom='a silently wrong gradient after ffi_call, or "`vma` on `jax.ShapeDtypeStruct` must not be `None`"',
     requires={"jax": _tracker.RELEASES},
-    needs=("primitive-axes",),
+    needs=("cond-axes", "loop-axes"),
     edits=edits,
     probe=probe,
 )

@@ -18,6 +18,7 @@ from jaxshim.patches._context import setting
 from jaxshim.patches._control_flow import type_scan, type_while
 from jaxshim.patches._jaxprs import NO_AXES, Axes, Params, cached_per_jaxpr, equations, held_jaxprs, opened
 from jaxshim.patches._probing import data, expect, gradient, jax, lax, mapped
+from jaxshim.patches._sums import sums_a_gradient
 from jaxshim.patches.vma import _retyping, _tracker
 from jaxshim.patches.vma._matching import leave_axes_to_patch
 from jaxshim.patches.vma._retyping import input_axes
@@ -104,7 +105,7 @@ def _retrace_if_needed(body: Any, trip_count: Axes, *others: Any) -> None:
         return
     wider = [before | after | trip_count for before, after in zip(call.carry, call.after_step)]
     call.after_step = None
-    if wider != call.carry and (_is_cheap_to_retrace(body) or any(map(_retyping.sums_a_gradient, (body, *others)))):
+    if wider != call.carry and (_is_cheap_to_retrace(body) or any(map(sums_a_gradient, (body, *others)))):
         raise _Retrace(wider)
 
 

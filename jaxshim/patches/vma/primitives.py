@@ -16,6 +16,7 @@ from jaxshim._patch import Patch
 from jaxshim.patches._jaxprs import Axes, Params, held_jaxprs, is_differentiable, is_jaxpr, opened, union
 from jaxshim.patches._primitives import DECLARED, effect_axes, is_collective, is_from_jax, is_higher_order, named_axes
 from jaxshim.patches._probing import data, expect, gradient, jax, np
+from jaxshim.patches._sums import summed_axes
 from jaxshim.patches.vma import _retyping, _tracker
 from jaxshim.patches.vma._own_rules import reads_varying_axes
 from jaxshim.patches.vma._tracker import axes_of, cast, core, manual_axes, varying, widened
@@ -135,7 +136,7 @@ def _bind_foreign(bind: Any, operands: Sequence[Any], params: Params) -> Any:
 def _has_own_rule(primitive: Any, avals: Sequence[Any], params: Params) -> bool:
     """A library's call of a body that sums across devices is typed by that body."""
     return reads_varying_axes(_AbstractEval.original(primitive)) or any(
-        _retyping.summed_axes(jaxpr) and _retyping.input_axes(jaxpr) == tuple(map(varying, avals))
+        summed_axes(jaxpr) and _retyping.input_axes(jaxpr) == tuple(map(varying, avals))
         for jaxpr in held_jaxprs(params)
     )
 

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxshim._edits import Edit, entry, uses
+from jaxshim._edits import Edit, entry, find, uses, wrap_entry
 from jaxshim._patch import Patch, Releases
 from jaxshim.patches._jaxprs import NO_AXES, Axes, Params, cached_per_jaxpr, held_jaxprs, is_differentiable, union
 from jaxshim.patches._probing import data, expect, jax, lax, mapped
@@ -128,8 +128,20 @@ def write_results(wrapped: Callable[..., Any], avals: Sequence[Any], params: Par
     return map_results(lambda aval: widened(aval, union(map(varying, avals))), results), effects
 
 
+def discharge_shard_map(wrapped: Callable[..., Any], *args: Any, **params: Any) -> Any:
+    try:
+        return wrapped(*args, **params)
+    except find("jax._src.shard_map:_RepError"):
+        raise ValueError(
+            "A ref that shard_map takes from outside has a spec which would require replication, but what is "
+            "written to it varies, or is written under a predicate that does. Name those axes in its spec."
+        ) from None
+
+
 def edits() -> list[Edit]:
+    discharge_rules = find("jax._src.state.discharge:_discharge_rules")
     return [
+        wrap_entry(discharge_rules, find("jax._src.shard_map:shard_map_p"), discharge_shard_map),
         uses("jax:new_ref", "jax._src.core:freeze", "jax._src.core:trace_ctx.trace"),
         entry(BIND_RULES, core.ref_p.name, bind_new_ref),
         entry(BIND_RULES, WITH_REFS, bind_with_refs),

@@ -23,10 +23,8 @@ def edits() -> list[Edit]:
 
 
 def probe() -> None:
-    def shuffled(x: Any) -> Any:
-        return jax.random.permutation(jax.random.key(0), x)
-
-    expect(jax.jit(mapped(shuffled))(data()), data())
+    draws = jax.jit(mapped(lambda x: jax.random.gamma(jax.random.key(0), x[0] ** 2)[None]))(data())
+    expect(draws, [jax.random.gamma(jax.random.key(0), x**2) for x in data()])
 
 
 PATCH = Patch(

@@ -1,0 +1,69 @@
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+from jax.sharding import PartitionSpec as P
+
+import jaxshim
+from support import LINE, W, X, assert_refused, assert_right, since
+
+pytestmark = since("0.8.2")
+
+
+def assign(ref, value):
+    ref[...] = value
+
+
+WRITERS = {
+    "varying value": lambda ref, x: assign(ref, ref[...] * x),
+    "varying index": lambda ref, x: ref.__setitem__((x[0] > 0).astype(int), 5.0),
+    "cond": lambda ref, x: lax.cond(x[0] > 0, lambda: assign(ref, -ref[...]), lambda: None),
+    "cond operand": lambda ref, x: lax.cond(x[0] > 0, lambda r: assign(r, 2 * r[...]), lambda r: None, ref),
+    "scan": lambda ref, x: lax.scan(lambda _, a: (assign(ref, ref[...] * a), None), None, x),
+    "jit": jax.jit(lambda ref, x: assign(ref, ref[...] + x)),
+    "cond in scan": lambda ref, x: lax.scan(lambda _, a: (WRITERS["cond"](ref, a[None]), None), None, x),
+    "while": lambda ref, x: lax.fori_loop(0, (2 * abs(x[0])).astype(int), lambda *_: assign(ref, 2 * ref[...]), None),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_written_ref_varies(name):
+    def body(x, y, w):
+        ref = jax.new_ref(w)
+        before = ref[...]
+        WRITERS[name](ref, x)
+        return before, ref[...]
+
+    assert_right(body, "jit" if name == "while" else "jit grad")
+    assert_right(lambda *args: body(*args)[0], "jit", varies=())
+    assert_refused(lambda *args: body(*args)[1], varies=("i",))
+
+
+def test_ref_that_is_only_read_stays_replicated():
+    def body(x, y, w):
+        ref = jax.new_ref(w)
+        return lax.cond(x[0] > 0, lambda: ref[...] * x, lambda: x) * ref[(x[1] > 1).astype(int)], jax.freeze(ref)
+
+    assert_right(body)
+    assert_right(lambda *args: body(*args)[1], "jit", varies=())
+
+
+def test_one_ref_widens_another():
+    def body(x, y, w):
+        first, second = jax.new_ref(w), jax.new_ref(w)
+        lax.fori_loop(0, 2, lambda *_: assign(second, first[...]) or assign(first, y), None)
+        return second[...]
+
+    assert_right(body, "jit", varies=("i",))
+    assert_refused(body)
+
+
+def test_replicated_ref_from_outside_cannot_be_given_varying_contents():
+    write = jaxshim.shard_map(WRITERS["cond"], mesh=LINE, in_specs=(P(), P("i")), out_specs=None)
+
+    def program(x):
+        write(ref := jax.new_ref(jnp.asarray(W)), x)
+        return ref[...]
+
+    with pytest.raises(ValueError, match="require replication"):
+        jax.jit(program)(X[:, 0])

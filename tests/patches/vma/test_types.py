@@ -1,0 +1,55 @@
+"""What only the new tracker has: structs with axes, reduced types, and JAX's own checks of jaxprs."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import PartitionSpec as P
+
+import jaxshim
+from support import MODES, W, X, Y, assert_close, assert_right, mapped, new_tracker, since
+
+pytestmark = new_tracker
+
+
+@pytest.mark.parametrize("check", [True, False])
+def test_structs_compare_by_shape_and_dtype_inside_shard_map_only(check):
+    plain, structs = jax.ShapeDtypeStruct((3,), "float32"), []
+
+    def body(x, y, w):
+        structs.extend(jax.eval_shape(lambda: (x, w, x[:2], x.astype(int))))
+        assert structs[0] == structs[1] == plain and plain == structs[0] and structs[0] in {plain}
+        assert structs[2] != plain and structs[3] != plain
+        return x
+
+    jax.jit(mapped(body, check_vma=check))(X, Y, W)
+    outside = structs[0] == plain
+    with jaxshim.disabled():
+        assert (structs[0] == plain) == outside
+
+
+def test_retyped_jaxprs_pass_jaxs_own_checks():
+    def body(x, y, w):
+        inner = lambda c: lax.cond(y[0] > 0, jax.checkpoint(jax.nn.relu), jax.jit(jnp.sin), c * w)
+        step = lambda c, _: (x + lax.scan(lambda c, _: (inner(c), None), c, None, length=2)[0], None)
+        return lax.scan(step, w, None, length=2)[0]
+
+    with jax.enable_checks(True):
+        assert_right(body, "jit grad remat jvp")
+
+
+@since("0.8.2")
+def test_reduced_weight_in_a_branch():
+    mesh = jax.make_mesh((4,), ("i",), axis_types=(jax.sharding.AxisType.Explicit,))
+    body = lambda x, w: lax.cond(x[0, 0] > 0, lambda: x * w, lambda: 2 * x * w)
+    with jax.set_mesh(mesh):
+        f = jax.shard_map(body, in_specs=(P("i"), P(reduced={"i"})), out_specs=P("i"))
+        loss = lambda w, x: f(x, jax.reshard(w, P(reduced={"i"}))).sum()
+        got = jax.jit(jax.grad(loss))(jax.device_put(W, P()), jax.device_put(X, P("i")))
+    assert_close(got, (X * np.where(X[:, :1] > 0, 1, 2)).sum(0))
+
+
+def test_gradient_inside_the_body_still_sums_over_devices():
+    got = MODES["jit"](mapped(lambda x, y, w: jax.grad(lambda w: x @ w)(w), ()))(X, Y, W)
+    assert_close(got, X.sum(0)[None])
