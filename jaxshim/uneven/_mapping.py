@@ -10,7 +10,7 @@ from jaxshim import _compat
 from jaxshim._catalogue import ENGINE
 from jaxshim._lazy import lazy
 from jaxshim.patches import constant_sums
-from jaxshim.uneven._padding import crop, pad, unpad
+from jaxshim.uneven._padding import crop, join_tiles, pad_to_divide, padded_shape
 from jaxshim.uneven._running import Runner
 from jaxshim.uneven._steps import Graph
 from jaxshim.uneven._tiling import Tiling, axes_by_dimension, tile_count
@@ -39,7 +39,7 @@ def shard_map(f: Callable[..., Any] | None = None, *, mesh: Any, in_specs: Any, 
         positions = [n for n, spec in enumerate(specs) if spec is not None]
         arrays, specs = [leaves[n] for n in positions], [specs[n] for n in positions]
         shapes = list(map(jnp.shape, arrays))
-        if list(map(functools.partial(_padded_shape, mesh), specs, shapes)) == shapes:
+        if list(map(functools.partial(padded_shape, mesh), specs, shapes)) == shapes:
             return plain(*args)
         ENGINE.require("cond-rule", "cond-axes", "constant-sums")
 
@@ -64,10 +64,10 @@ class _Call:
         self.result_sizes: list[tuple[Any, list[list[int]]]] = []
 
     def run(self, *arrays: Any) -> Any:
-        padded = [self._placed(pad(x, _padded_shape(self.mesh, s, x.shape)), s) for x, s in zip(arrays, self.specs)]
+        padded = [pad_to_divide(self.mesh, spec, array) for spec, array in zip(self.specs, arrays)]
         mapped = _compat.shard_map(self.on_device, mesh=self.mesh, in_specs=tuple(self.specs), out_specs=self.out_specs)
         results, structure = jax.tree_util.tree_flatten(mapped(*padded))
-        return structure.unflatten([self._unpadded(x, *sizes) for x, sizes in zip(results, self.result_sizes)])
+        return structure.unflatten([join_tiles(self.mesh, *layout, x) for layout, x in zip(self.result_sizes, results)])
 
     def on_device(self, *blocks: Any) -> Any:
         traces = constant_sums.trace_each([functools.partial(self._trace, n, blocks) for n in range(len(self.variants))])
@@ -130,25 +130,6 @@ class _Call:
                 )
             found.append(sizes.tolist())
         return found
-
-    def _unpadded(self, result: Any, spec: Any, sizes: Sequence[Sequence[int]]) -> Any:
-        ragged = [dimension for dimension, each in enumerate(sizes) if len(set(each)) > 1]
-        if ragged:
-            result = self._placed(result, [None if n in ragged else entry for n, entry in enumerate(spec)])
-        for dimension in ragged:
-            result = unpad(result, dimension, sizes[dimension])
-        return result
-
-    def _placed(self, array: Any, spec: Any) -> Any:
-        """On an explicit mesh the sharding is part of the type, which cannot be uneven."""
-        if not getattr(self.mesh, "explicit_axes", ()):
-            return array
-        return jax.device_put(array, jax.sharding.NamedSharding(self.mesh, jax.sharding.PartitionSpec(*spec)))
-
-
-def _padded_shape(mesh: Any, spec: Any, shape: Shape) -> Shape:
-    counts = [tile_count(mesh, axes) for axes in axes_by_dimension(mesh, spec, len(shape))]
-    return tuple(size + -size % count for size, count in zip(shape, counts))
 
 
 def _spec_of_each_leaf(name: str, specs: Any, tree: Any) -> list[Any]:

@@ -6,7 +6,9 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from jaxshim._compat import is_at_least
 from jaxshim._lazy import lazy
+from jaxshim.uneven._tiling import axes_by_dimension, tile_count
 
 jax = lazy("jax")
 lax = lazy("jax.lax")
@@ -23,11 +25,50 @@ def crop(array: Any, shape: Sequence[int]) -> Any:
 def pad(array: Any, shape: Sequence[int]) -> Any:
     if jax.numpy.shape(array) == tuple(shape):
         return array
+    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):  # XLA's pad cannot take keys.
+        return lax.dynamic_update_slice(zeros(shape, array.dtype), array, [0] * len(shape))
     widths = [(0, wanted - size, 0) for size, wanted in zip(array.shape, shape)]
     return lax.pad(array, zeros((), array.dtype), widths)
 
 
-def unpad(array: Any, dimension: int, sizes: Sequence[int]) -> Any:
+def padded_shape(mesh: Any, spec: Any, shape: Sequence[int]) -> tuple[int, ...]:
+    counts = [tile_count(mesh, axes) for axes in axes_by_dimension(mesh, spec, len(shape))]
+    return tuple(size + -size % count for size, count in zip(shape, counts))
+
+
+def pad_to_divide(mesh: Any, spec: Any, array: Any) -> Any:
+    shape = padded_shape(mesh, spec, array.shape)
+    ragged = [dimension for dimension, size in enumerate(array.shape) if size != shape[dimension]]
+    array = _whole_along(ragged, mesh, spec, pad(array, shape))
+    return jax.device_put(array, jax.sharding.NamedSharding(mesh, spec)) if _is_explicit(mesh) else array
+
+
+def join_tiles(mesh: Any, spec: Any, sizes: Sequence[Sequence[int]], array: Any) -> Any:
+    """Drop the padding from a result, given each tile's size along each dimension."""
+    ragged = [dimension for dimension, each in enumerate(sizes) if len(set(each)) > 1]
+    array = _whole_along(ragged, mesh, spec, array)
+    for dimension in ragged:
+        array = _unpad(array, dimension, sizes[dimension])
+    return array
+
+
+def _whole_along(dimensions: Sequence[int], mesh: Any, spec: Any, array: Any) -> Any:
+    """Keep the unpadded array from being split unevenly, where that cannot be done rightly.
+
+    An explicit mesh refuses it, and before JAX 0.8 XLA's partitioner can miscompute such an array.
+    """
+    if not dimensions or is_at_least("0.8") and not _is_explicit(mesh):
+        return array
+    whole = jax.sharding.PartitionSpec(*[None if n in dimensions else entry for n, entry in enumerate(spec)])
+    place = jax.device_put if _is_explicit(mesh) else lax.with_sharding_constraint
+    return place(array, jax.sharding.NamedSharding(mesh, whole))
+
+
+def _is_explicit(mesh: Any) -> bool:
+    return bool(getattr(mesh, "explicit_axes", ()))
+
+
+def _unpad(array: Any, dimension: int, sizes: Sequence[int]) -> Any:
     """Keep the first `sizes[n]` entries of the nth equal part of a dimension."""
     width = array.shape[dimension] // len(sizes)
     if all(size == min(width, max(0, sum(sizes) - n * width)) for n, size in enumerate(sizes)):

@@ -145,7 +145,7 @@ def test_explicit_mesh():
     "body, out_specs, message",
     [
         (lambda v: lax.psum(v, "i"), P("i"), "cannot place the psum"),
-        (lambda v: lax.all_gather(v, "i"), P("i"), "cannot place the all_gather"),
+        (lambda v: lax.all_gather(v, "i").sum(0), P("i"), "cannot place the all_gather"),
         (lambda v: lax.scan(lambda c, a: (c, lax.psum(a, "i")), 0, v)[1], P("i"), "collective inside the scan"),
         (lambda v: v * (lax.psum(v.sum(), "i") if len(v) else 1), P("i"), "same collectives"),
         (lambda v: v.max()[None], P("i"), r"empty tile of device \{'i': 3\}.*\(0,\)"),
