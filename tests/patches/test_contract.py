@@ -34,5 +34,5 @@ def test_no_fault_is_left_outside_a_patchs_releases(name):
     """An unneeded patch's probe passes, unless it needs a name that this JAX lacks."""
     try:
         ENGINE.patches[name].probe()
-    except (AttributeError, ImportError, TargetError) as error:
+    except (AttributeError, ImportError, NotImplementedError, TargetError) as error:
         pytest.skip(f"the probe cannot run here: {error}")

@@ -40,11 +40,8 @@ def edits() -> list[Edit]:
 
 
 def probe() -> None:
-    def body(x: Any) -> Any:
-        return lax.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, c[1] + x), (0, jax.numpy.zeros(4)))[1]
-
-    blocks = data().repeat(4)
-    expect(jax.jit(lambda x: jax.jvp(mapped(body, check=False), (x,), (x,)))(blocks), [3 * blocks] * 2)
+    count = mapped(lambda x, w: lax.fori_loop(0, x[0].astype(int), lambda _, v: v + w, x), shared=1, check=False)
+    expect(jax.jit(count)(data(), 1.0), [2, -2, 6, -4])
 
 
 PATCH = Patch(
