@@ -56,12 +56,13 @@ def wrap_inside(target: str, wrapper: Wrapper, *, takes: tuple[str, ...] = ()) -
 
     def apply() -> Undo:
         _check_parameters(target, takes)
-        function, inner = find(target), inspect.unwrap(find(target))
-        while function is not inner:
-            for cell in getattr(function, "__closure__", None) or ():
-                if callable(cell.cell_contents) and inspect.unwrap(cell.cell_contents) is inner:
-                    return _layer(cell, "cell_contents", lambda held, switch: _wrapped(held, wrapper, switch))
-            function = function.__wrapped__
+        layers, inner = [find(target)], inspect.unwrap(find(target))
+        for layer in layers:
+            for cell in getattr(layer, "__closure__", None) or ():
+                if inspect.isfunction(held := cell.cell_contents) and held not in layers:
+                    if inspect.unwrap(held) is inner:
+                        return _layer(cell, "cell_contents", lambda held, switch: _wrapped(held, wrapper, switch))
+                    layers.append(held)
         raise TargetError(f"{target} is no longer decorated")
 
     return apply

@@ -15,9 +15,12 @@ class _LazyModule:
         self.__name = name
 
     def __getattr__(self, attribute: str) -> Any:
-        return getattr(sys.modules.get(self.__name) or importlib.import_module(self.__name), attribute)
+        value = getattr(sys.modules.get(self.__name) or importlib.import_module(self.__name), attribute)
+        if issubclass(type(value), type):
+            setattr(self, attribute, value)  # Hot paths test for classes, and no patch replaces one.
+        return value
 
 
 def lazy(module: str) -> Any:
-    """Stand in for `module`. Attributes are read afresh each time, so patched ones are seen."""
+    """Stand in for `module`. Functions and tables are read afresh each time, so patched ones are seen."""
     return _LazyModule(module)

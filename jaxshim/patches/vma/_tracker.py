@@ -41,6 +41,14 @@ def is_ref(aval: Any) -> bool:
     return isinstance(aval, state.AbstractRef)
 
 
+def ref_primitive() -> Any:
+    return core.ref_p if hasattr(core, "ref_p") else core.array_ref_p  # as on JAX 0.7.1
+
+
+def new_ref(contents: Any) -> Any:
+    return (jax.new_ref if hasattr(jax, "new_ref") else jax.array_ref)(contents)
+
+
 def varying(aval: Any) -> Axes:
     if (axes := getattr(aval, "mat", None)) is not None:  # from JAX 0.10
         return axes.varying

@@ -33,7 +33,7 @@ WITH_REFS = "any primitive that takes a ref"
 # Each result of these follows one operand, or a body that JAX traces afresh.
 _TYPED_BY_JAX = frozenset(
     "call_hi_primitive call_hi_primitive_linearized cond custom_lin device_put empty_ref new_ref "
-    "optimization_barrier pallas_call scan shard_alike while".split()
+    "array_ref optimization_barrier pallas_call scan shard_alike while".split()
 )
 _CASTS = ("pvary", "reduced_vary_cast")
 _HOLD_A_COMBINER = ("reduce", "reduce_window")

@@ -13,8 +13,8 @@ from jaxshim._edits import Edit, shadow, uses
 from jaxshim._lazy import lazy
 from jaxshim._patch import Patch, Releases
 from jaxshim.patches._jaxprs import closed, equations
-from jaxshim.patches._probing import expect, gradient, jax, lax
-from jaxshim.patches.vma._tracker import is_ref
+from jaxshim.patches._probing import expect, gradient, lax
+from jaxshim.patches.vma._tracker import is_ref, new_ref
 
 discharge = lazy("jax._src.state.discharge")
 
@@ -35,7 +35,7 @@ def edits() -> list[Edit]:
 
 def probe() -> None:
     def body(x: Any, w: Any) -> Any:
-        ref = jax.new_ref(w * x)
+        ref = new_ref(w * x)
         lax.cond(x[0] > 0, lambda: ref.__setitem__(..., 3 * w * x), lambda: None)
         return ref[...]
 
@@ -46,7 +46,7 @@ PATCH = Patch(
     name="ref-gradients",
     summary="the gradient of a body that writes to a ref inside a cond (with the check off too)",
     symptom='"State effect not supported in cond partial-eval"',
-    requires={"jax": Releases("0.8.2", "0.9.2")},
+    requires={"jax": Releases("0.7.1", "0.9.2")},
     needs=("ref-axes",),
     edits=edits,
     probe=probe,

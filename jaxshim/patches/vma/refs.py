@@ -97,11 +97,11 @@ def _writes(eqn: Any) -> list[tuple[Any, Axes]]:
 
 def _widen(ref: Any, axes: Axes) -> None:
     contents = cast(core.freeze(ref), axes)
-    _remember(_stand_ins, ref, core.ref_p.bind(contents, **_made_with[id(ref)]))
+    _remember(_stand_ins, ref, _tracker.ref_primitive().bind(contents, **_made_with[id(ref)]))
 
 
 def _readable(ref: Any, axes: Axes) -> Any:
-    return jax.new_ref(cast(ref[...], axes)) if axes - axes_of(ref) else ref
+    return _tracker.new_ref(cast(ref[...], axes)) if axes - axes_of(ref) else ref
 
 
 def _holds_floats(operand: Any) -> bool:
@@ -142,8 +142,8 @@ def edits() -> list[Edit]:
     discharge_rules = find("jax._src.state.discharge:_discharge_rules")
     return [
         wrap_entry(discharge_rules, find("jax._src.shard_map:shard_map_p"), discharge_shard_map),
-        uses("jax:new_ref", "jax._src.core:freeze", "jax._src.core:trace_ctx.trace"),
-        entry(BIND_RULES, core.ref_p.name, bind_new_ref),
+        uses("jax._src.core:freeze", "jax._src.core:trace_ctx.trace"),
+        entry(BIND_RULES, _tracker.ref_primitive().name, bind_new_ref),
         entry(BIND_RULES, WITH_REFS, bind_with_refs),
         *(entry(RESULT_RULES, name, write_results) for name in _WRITES),
     ]
@@ -151,7 +151,7 @@ def edits() -> list[Edit]:
 
 def probe() -> None:
     def body(x: Any) -> Any:
-        ref = jax.new_ref(1.0)
+        ref = _tracker.new_ref(1.0)
         lax.cond(x[0] > 0, lambda: ref.__setitem__(..., 3.0), lambda: None)
         expect(len(axes_of(ref[...])), 1)
         return ref[...][None]
@@ -163,7 +163,7 @@ PATCH = Patch(
     name="ref-axes",
     summary="refs that are given a varying value, or are written under a varying predicate",
     symptom="a silently wrong gradient, or \"requires the value's varying manual axes to match the Ref's\"",
-    requires={"jax": Releases("0.7.2")},
+    requires={"jax": Releases("0.7.1")},
     needs=("cond-axes", "loop-axes"),
     edits=edits,
     probe=probe,

@@ -54,7 +54,7 @@ PATCH = Patch(
     name="shape-structs",
     summary="comparing what jax.eval_shape gives inside shard_map (with the check off too)",
     symptom='lineax: "Vector and operator structures do not match", and the like in optimistix and diffrax',
-    requires={"jax": Releases("0.7.2")},
+    requires={"jax": Releases("0.7")},
     edits=edits,
     probe=probe,
 )

@@ -5,9 +5,12 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import jaxshim
+from jaxshim._compat import is_at_least
+from jaxshim.patches.vma._tracker import new_ref
 from support import LINE, W, X, assert_refused, assert_right, since
 
-pytestmark = since("0.8.2")
+pytestmark = since("0.7.1")
+MODES = "jit grad" if is_at_least("0.8.2") else "jit"  # Earlier, the reference cannot differentiate these.
 
 
 def assign(ref, value):
@@ -29,28 +32,28 @@ WRITERS = {
 @pytest.mark.parametrize("name", WRITERS)
 def test_written_ref_varies(name):
     def body(x, y, w):
-        ref = jax.new_ref(w)
+        ref = new_ref(w)
         before = ref[...]
         WRITERS[name](ref, x)
         return before, ref[...]
 
-    assert_right(body, "jit" if name == "while" else "jit grad")
+    assert_right(body, "jit" if name == "while" else MODES)
     assert_right(lambda *args: body(*args)[0], "jit", varies=())
     assert_refused(lambda *args: body(*args)[1], varies=("i",))
 
 
 def test_ref_that_is_only_read_stays_replicated():
     def body(x, y, w):
-        ref = jax.new_ref(w)
-        return lax.cond(x[0] > 0, lambda: ref[...] * x, lambda: x) * ref[(x[1] > 1).astype(int)], jax.freeze(ref)
+        ref = new_ref(w)
+        return lax.cond(x[0] > 0, lambda: ref[...] * x, lambda: x) * ref[(x[1] > 1).astype(int)], ref[...]
 
-    assert_right(body)
+    assert_right(body, MODES)
     assert_right(lambda *args: body(*args)[1], "jit", varies=())
 
 
 def test_one_ref_widens_another():
     def body(x, y, w):
-        first, second = jax.new_ref(w), jax.new_ref(w)
+        first, second = new_ref(w), new_ref(w)
         lax.fori_loop(0, 2, lambda *_: assign(second, first[...]) or assign(first, y), None)
         return second[...]
 
@@ -62,7 +65,7 @@ def test_replicated_ref_from_outside_cannot_be_given_varying_contents():
     write = jaxshim.shard_map(WRITERS["cond"], mesh=LINE, in_specs=(P(), P("i")), out_specs=None)
 
     def program(x):
-        write(ref := jax.new_ref(jnp.asarray(W)), x)
+        write(ref := new_ref(jnp.asarray(W)), x)
         return ref[...]
 
     with pytest.raises(ValueError, match="require replication"):
