@@ -1,6 +1,8 @@
 """Make `shard_map` right with its replication check on. Importing this package patches JAX."""
 
-from jaxshim import uneven
+import importlib as _importlib
+import typing as _typing
+
 from jaxshim._catalogue import ENGINE as _ENGINE
 from jaxshim._compat import axis_size, shard_map
 from jaxshim._engine import Status
@@ -29,5 +31,18 @@ disabled = _ENGINE.disabled
 require = _ENGINE.require
 status = _ENGINE.status
 undo = _ENGINE.undo
+
+
+
+if _typing.TYPE_CHECKING:
+    from jaxshim import uneven
+else:
+
+    def __getattr__(name):
+        # Most programs never use it, so they should not pay for its import.
+        if name == "uneven":
+            return _importlib.import_module("jaxshim.uneven")
+        raise AttributeError(f"module 'jaxshim' has no attribute {name!r}")
+
 
 _ENGINE.activate()

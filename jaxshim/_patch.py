@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from packaging.version import Version
 
 from jaxshim._edits import Edit
+
+
+@functools.cache
+def _release(version: str) -> Version:
+    """A nightly counts as the release that it leads to."""
+    return Version(Version(version).base_version)
 
 
 class Releases(NamedTuple):
@@ -17,9 +24,8 @@ class Releases(NamedTuple):
     stop: str | None = None
 
     def include(self, version: str) -> bool:
-        # A nightly counts as the release that it leads to.
-        release = Version(Version(version).base_version)
-        return Version(self.start) <= release and (self.stop is None or release < Version(self.stop))
+        release = _release(version)
+        return _release(self.start) <= release and (self.stop is None or release < _release(self.stop))
 
     def __str__(self) -> str:
         return f">={self.start}" + (f",<{self.stop}" if self.stop else "")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -22,12 +21,8 @@ internal = lazy(INTERNAL)
 def is_sharded(leaf: Any) -> bool:
     if not isinstance(leaf, jax.Array):
         return False
-    return len(leaf.sharding.device_set) > 1 or counts_one_replica(chex.__version__) and is_replica_set(leaf.sharding)
-
-
-@functools.cache
-def counts_one_replica(version: str) -> bool:
-    return not Releases("0.1.92").include(version)
+    counts_one_replica = not Releases("0.1.92").include(chex.__version__)
+    return len(leaf.sharding.device_set) > 1 or counts_one_replica and is_replica_set(leaf.sharding)
 
 
 def is_replica_set(sharding: Any) -> bool:

@@ -37,6 +37,11 @@ def casts_automatically() -> bool:
     return not hasattr(config, "auto_pcast") or config.auto_pcast.value
 
 
+def folds_constants() -> bool:
+    """True under `jax.ensure_compile_time_eval`."""
+    return config.eager_constant_folding.value
+
+
 def is_ref(aval: Any) -> bool:
     return isinstance(aval, state.AbstractRef)
 

@@ -9,15 +9,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from types import MethodType
 from typing import Any
 
-from jaxshim._edits import Edit, assign, entry, uses, wrap
+from jaxshim._edits import Edit, assign, entry, find, uses, wrap
 from jaxshim._patch import Patch
 from jaxshim.patches._jaxprs import Axes, Params, held_jaxprs, is_differentiable, is_jaxpr, opened, union
-from jaxshim.patches._primitives import DECLARED, effect_axes, is_collective, is_from_jax, is_higher_order, named_axes
+from jaxshim.patches._primitives import DECLARED, effect_axes, is_arithmetic, is_collective, is_from_jax, is_higher_order, named_axes
 from jaxshim.patches._probing import data, expect, gradient, jax, np
 from jaxshim.patches._sums import summed_axes
-from jaxshim.patches.vma import _retyping, _tracker
+from jaxshim.patches.vma import _hooks, _retyping, _tracker
 from jaxshim.patches.vma._own_rules import reads_varying_axes
 from jaxshim.patches.vma._tracker import axes_of, cast, core, manual_axes, varying, widened
 
@@ -39,12 +40,33 @@ _CASTS = ("pvary", "reduced_vary_cast")
 _HOLD_A_COMBINER = ("reduce", "reduce_window")
 
 
-def bind(wrapped: Any, /, *operands: Any, **params: Any) -> Any:
-    if not _tracker.check_flag().value:
-        return wrapped(*operands, **params)
-    if WITH_REFS in BIND_RULES and _takes_refs(operands):
-        return BIND_RULES[WITH_REFS](wrapped, operands, params)
-    return bind_by_rule(wrapped, operands, params)
+def checked_bind(original: Callable[..., Any]) -> Callable[..., Any]:
+    flag = _tracker.check_flag()
+
+    def bind(primitive: Any, /, *operands: Any, **params: Any) -> Any:
+        if not flag.value or _needs_nothing(primitive, operands, params):
+            return original(primitive, *operands, **params)
+        rule = BIND_RULES[WITH_REFS] if WITH_REFS in BIND_RULES and _takes_refs(operands) else bind_by_rule
+        return rule(MethodType(original, primitive), operands, params)
+
+    return bind
+
+
+def _needs_nothing(primitive: Any, operands: Sequence[Any], params: Params) -> bool:
+    """A short cut for the bulk of all operations."""
+    if _is_simple(primitive):
+        return len(operands) < 2 or len(set(map(axes_of, operands))) < 2
+    if not is_from_jax(primitive):
+        return False
+    if primitive.name == "jit":
+        return _retyping.input_axes(params["jaxpr"]) == tuple(map(axes_of, operands)) and not _takes_refs(operands)
+    return primitive.name == "pvary" and not any(map(axes_of, operands)) and not _tracker.folds_constants()
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_simple(primitive: Any) -> bool:
+    """Whether it is plain arithmetic, which needs nothing if its operands vary alike."""
+    return is_arithmetic(primitive) and _kind(primitive) is _bind_native and primitive.name != "composite"
 
 
 def bind_by_rule(bind: Any, operands: Sequence[Any], params: Params) -> Any:
@@ -99,7 +121,7 @@ def _called(primitive: Any, operands: Sequence[Any], params: Params) -> str | No
 
 
 def _bind_missing_cast(bind: Any, operands: Sequence[Any], params: Params) -> Any:
-    if _tracker.config.eager_constant_folding.value:  # A cast has no value to compute while tracing.
+    if _tracker.folds_constants():  # A cast has no value to compute while tracing.
         with _tracker.config.eager_constant_folding(False):
             return _bind_missing_cast(bind, operands, params)
     if not any(axes_of(operand).intersection(params["axes"]) for operand in operands):
@@ -135,7 +157,7 @@ def _bind_foreign(bind: Any, operands: Sequence[Any], params: Params) -> Any:
 
 def _has_own_rule(primitive: Any, avals: Sequence[Any], params: Params) -> bool:
     """A library's call of a body that sums across devices is typed by that body."""
-    return reads_varying_axes(_AbstractEval.original(primitive)) or any(
+    return reads_varying_axes(_hooks.own_abstract_eval(primitive)) or any(
         summed_axes(jaxpr) and _retyping.input_axes(jaxpr) == tuple(map(varying, avals))
         for jaxpr in held_jaxprs(params)
     )
@@ -143,6 +165,11 @@ def _has_own_rule(primitive: Any, avals: Sequence[Any], params: Params) -> bool:
 
 def _takes_refs(operands: Sequence[Any]) -> bool:
     return any(isinstance(operand, core.Tracer) and _tracker.is_ref(operand.aval) for operand in operands)
+
+
+@functools.lru_cache(maxsize=4096)
+def _needs_widening(primitive: Any, own: Any) -> bool:
+    return not (_kind(primitive) is _bind_missing_cast or _is_simple(primitive) and reads_varying_axes(own))
 
 
 def abstract_eval(primitive: Any, wrapped: Callable[..., Any], /, *avals: Any, **params: Any) -> Any:
@@ -176,41 +203,21 @@ def map_results(function: Callable[[Any], Any], results: Any) -> Any:
     return [function(aval) for aval in results] if isinstance(results, (list, tuple)) else function(results)
 
 
-class _AbstractEval:
-    """Each primitive keeps its abstract evaluation in its own dict, so only a descriptor reaches all."""
-
-    def __init__(self, default: Any) -> None:
-        self.default = default
-
-    @staticmethod
-    def original(primitive: Any) -> Any:
-        return vars(primitive).get("abstract_eval") or type(primitive).abstract_eval
-
-    def __get__(self, primitive: Any, owner: Any = None) -> Any:
-        if primitive is None:
-            return self.default
-        own = vars(primitive).get("abstract_eval") or self.default.__get__(primitive)
-        return functools.partial(abstract_eval, primitive, own) if _tracker.check_flag().value else own
-
-    def __set__(self, primitive: Any, function: Any) -> None:
-        vars(primitive)["abstract_eval"] = function
-
-
 def typecheck(wrapped: Callable[..., Any], aval: Any, value: Any) -> bool:
     """With `jax_enable_checks`, evaluating a jaxpr insists on the types that it was traced with."""
     return wrapped(_tracker.with_varying(aval, axes_of(value)) if _tracker.check_flag().value else aval, value)
 
 
 def edits() -> list[Edit]:
-    _tracker.check_flag()
+    bind, default = find("jax._src.core:Primitive.bind"), find("jax._src.core:Primitive.abstract_eval")
     core_names = ("pvary", "typeof", "eval_jaxpr")
     return [
         uses(*(f"jax._src.core:{name}" for name in core_names)),
         uses("jax._src.interpreters.partial_eval:trace_to_jaxpr_dynamic", "jax._src.mesh:get_abstract_mesh"),
         entry(RESULT_RULES, "rng_bit_generator", random_bits),
-        wrap("jax._src.core:Primitive.bind", bind),
+        assign("jax._src.core:Primitive.bind", _hooks.Bind(bind, checked_bind(bind))),
         wrap("jax._src.core:typecheck", typecheck, takes=("aval", "x")),
-        assign("jax._src.core:Primitive.abstract_eval", _AbstractEval(core.Primitive.abstract_eval)),
+        assign("jax._src.core:Primitive.abstract_eval", _hooks.AbstractEval(default, abstract_eval, _needs_widening)),
     ]
 
 

@@ -7,10 +7,11 @@ and each device gets its own result.
 from __future__ import annotations
 
 import contextvars
+import types
 from collections.abc import Callable
 from typing import Any
 
-from jaxshim._edits import Edit, shadow, wrap
+from jaxshim._edits import Edit, wrap
 from jaxshim._lazy import lazy
 from jaxshim._patch import Patch
 from jaxshim.patches._context import setting
@@ -39,17 +40,19 @@ def is_absent(cotangent: Any) -> bool:
     return cotangent is None or isinstance(cotangent, ad.Zero) or getattr(cotangent, "dtype", None) == jax.dtypes.float0
 
 
-def accumulates(wrapped: Callable[..., bool], found: Any, expected: Any, *args: Any, **kwargs: Any) -> bool:
+def check_cotangent(wrapped: Callable[..., None], total: Any, cotangent: Any) -> None:
     """Along any other axis, a cotangent that is too wide still tells of a missing sum."""
-    axes = _own_axes.get()
-    return wrapped(widened(found, axes), widened(expected, axes), *args, **kwargs)
+    if axes := _own_axes.get():
+        aval = cotangent.aval if isinstance(cotangent, ad.Zero) else _tracker.core.typeof(cotangent)
+        total, cotangent = types.SimpleNamespace(aval=widened(total.aval, axes)), ad.Zero(widened(aval, axes))
+    wrapped(total, cotangent)
 
 
 def edits() -> list[Edit]:
     passes = [name for name in ("backward_pass", "backward_pass3") if hasattr(ad, name)] or ["backward_pass"]
     return [
         leave_axes_to_patch("jax._src.api"),
-        shadow(f"{AD}:core", typematch=accumulates),
+        *([wrap(f"{AD}:ct_check", check_cotangent)] if hasattr(ad, "ct_check") else []),
         *(wrap(f"{AD}:{name}", backward_pass, takes=("jaxpr", "transform_stack", "consts")) for name in passes),
     ]
 
