@@ -1,6 +1,6 @@
 """Measure jaxshim's costs and gains. Each figure is a ratio of two things timed in turns within one run.
 
-    python benchmarks/run.py [PART OF A NAME ...]
+python benchmarks/run.py [PART OF A NAME ...]
 """
 
 import gc

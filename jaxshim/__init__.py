@@ -33,7 +33,6 @@ status = _ENGINE.status
 undo = _ENGINE.undo
 
 
-
 if _typing.TYPE_CHECKING:
     from jaxshim import uneven
 else:

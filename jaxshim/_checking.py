@@ -19,7 +19,9 @@ def check(names: Sequence[str], timeout: float) -> int:
     wanted = ENGINE.known(names or ["all"])
     ENGINE.load_all()
     fitting = [row.name for row in ENGINE.status() if row.name in wanted and row.state not in ("unneeded", "waiting")]
-    print(f"Checking {len(fitting)} patches on JAX {sys.modules['jax'].__version__}, with four CPU devices.", flush=True)
+    print(
+        f"Checking {len(fitting)} patches on JAX {sys.modules['jax'].__version__}, with four CPU devices.", flush=True
+    )
     failed = 0
     with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_AT_ONCE)) as pool:
         outcomes = pool.map(lambda name: [_failure(name, patched, timeout) for patched in (False, True)], fitting)

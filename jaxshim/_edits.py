@@ -148,7 +148,7 @@ def _wrapped(function: Any, wrapper: Wrapper, switch: _Switch) -> Any:
         # Called through its class, a method would come as a proxy with no `__self__`.
         return wrapper(wrapped if instance is None else function.__get__(instance), *args, **kwargs)
 
-    return wrapt.FunctionWrapper(function, call, enabled=switch)  # type: ignore[arg-type]
+    return wrapt.FunctionWrapper(function, call, enabled=switch)
 
 
 _undone: dict[int, Any] = {}

@@ -50,7 +50,9 @@ def test_run_reaches_children_and_passes_on_arguments_and_status(tmp_path, progr
         "sys.exit(7)\n"
     )
     arguments = ["--help", "a b", "$HOME; echo"]
-    process = python("-m", "jaxshim", "run", *program, *arguments, check=False, cwd=tmp_path, PYTHONPATH=f"{tmp_path}/site")
+    process = python(
+        "-m", "jaxshim", "run", *program, *arguments, check=False, cwd=tmp_path, PYTHONPATH=f"{tmp_path}/site"
+    )
     assert (process.returncode, process.stdout, process.stderr) == (7, f"{arguments} True True\nTrue\n", "")
 
 

@@ -61,7 +61,9 @@ class Generator:
             return carry
 
         # The sine keeps JAX from seeing a carry that is only passed on.
-        return lambda values: lax.fori_loop(0, bound(values), lambda _, c: jnp.sin(step([*values, c])), start(values)), axes_of
+        return lambda values: lax.fori_loop(
+            0, bound(values), lambda _, c: jnp.sin(step([*values, c])), start(values)
+        ), axes_of
 
     def scan(self, depth, scope):
         return self.loop(depth, scope, lambda values: 2, lambda axes: set())

@@ -94,7 +94,9 @@ def test_disabled_nests_and_restores_after_an_error(target):
     assert (target.first(0), target.second(0)) == (1, 1)
 
 
-@pytest.mark.parametrize("change", [lambda module: delattr(module, "second"), lambda m: setattr(m, "second", lambda renamed: 0)])
+@pytest.mark.parametrize(
+    "change", [lambda module: delattr(module, "second"), lambda m: setattr(m, "second", lambda renamed: 0)]
+)
 def test_patch_with_a_changed_target_is_wholly_unapplied(target, change):
     change(target)
     patches = adding(target, "both", "first", "second"), adding(target, "fine", "first", amount=10)

@@ -39,7 +39,9 @@ def arguments_of(mesh: Any, params: Params) -> tuple[Any, Any, tuple[Any, ...], 
     if "in_specs" in params:
         axes = params["newly_manual_axes" if "newly_manual_axes" in params else "manual_axes"]
         return params["in_specs"], params["out_specs"], in_order(mesh, axes), params["check_vma"]
-    in_specs, out_specs = (map(find(f"{shard_map_module()}:_names_to_pspec"), params[key]) for key in ("in_names", "out_names"))
+    in_specs, out_specs = (
+        map(find(f"{shard_map_module()}:_names_to_pspec"), params[key]) for key in ("in_names", "out_names")
+    )
     axes = params["manual_axes"] if "manual_axes" in params else set(mesh.axis_names) - params["auto"]
     return in_specs, out_specs, in_order(mesh, axes), params["check_vma" if "check_vma" in params else "check_rep"]
 

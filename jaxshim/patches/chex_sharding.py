@@ -39,7 +39,9 @@ def name_shardings(wrapped: Callable[..., None], tree: Any, **options: Any) -> N
         for path, leaf in jax.tree_util.tree_flatten_with_path(tree)[0]:
             if is_sharded(leaf):
                 start = f"Tree leaf '{internal.format_tree_path(internal.convert_jax_path_to_dm_path(path))}' "
-                lines = [f"{line} Its sharding is {leaf.sharding}." if line.startswith(start) else line for line in lines]
+                lines = [
+                    f"{line} Its sharding is {leaf.sharding}." if line.startswith(start) else line for line in lines
+                ]
         error.args = ("\n".join(lines),)
         raise
 
@@ -68,7 +70,7 @@ def probe() -> None:
 PATCH = Patch(
     name="chex-sharding",
     summary="chex.assert_tree_is_sharded, assert_tree_is_on_device and assert_tree_is_on_host",
-    symptom="\"module 'jax.sharding' has no attribute 'PmapSharding'\", or a wrong verdict or message on a sharded leaf",
+    symptom="\"module 'jax.sharding' has no attribute 'PmapSharding'\", or a sharded leaf misjudged or misnamed",
     requires={"jax": Releases("0.4.26"), "chex": Releases("0.1.86")},
     edits=edits,
     probe=probe,

@@ -70,12 +70,16 @@ class _Call:
         return structure.unflatten([join_tiles(self.mesh, *layout, x) for layout, x in zip(self.result_sizes, results)])
 
     def on_device(self, *blocks: Any) -> Any:
-        traces = constant_sums.trace_each([functools.partial(self._trace, n, blocks) for n in range(len(self.variants))])
+        traces = constant_sums.trace_each(
+            [functools.partial(self._trace, n, blocks) for n in range(len(self.variants))]
+        )
         jaxprs, structs = zip(*traces)
         kinds = [jax.tree_util.tree_map(lambda x: f"{x.dtype} of rank {x.ndim}", each) for each in structs]
         for variant, kind in enumerate(kinds):
             if kind != kinds[0]:
-                raise ValueError(f"The body returns {kinds[0]} for the first tile, but {kind} for {self._name(variant)}.")
+                raise ValueError(
+                    f"The body returns {kinds[0]} for the first tile, but {kind} for {self._name(variant)}."
+                )
         specs = _spec_of_each_leaf("out_specs", self.out_specs, structs[0])
         columns = zip(*(jax.tree_util.tree_leaves(each) for each in structs))
         self.result_sizes = [

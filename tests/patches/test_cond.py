@@ -3,7 +3,20 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
-from support import AXES, MODES, W, X, Y, assert_close, assert_refused, assert_right, mapped, reference, sums, sums_inside
+from support import (
+    AXES,
+    MODES,
+    W,
+    X,
+    Y,
+    assert_close,
+    assert_refused,
+    assert_right,
+    mapped,
+    reference,
+    sums,
+    sums_inside,
+)
 
 
 def test_constant_branches():

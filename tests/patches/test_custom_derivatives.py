@@ -61,7 +61,9 @@ def test_rule_gives_each_devices_share():
 
 def test_rule_that_differentiates_and_adds_a_share():
     f = lambda a, b: jnp.sin(a * b) + a * b
-    split = custom_vjp(f, lambda g, a, b: (g * b * (1 + jnp.cos(a * b)), jax.vjp(lambda b: jnp.sin(a * b), b)[1](g)[0] + g * a))
+    split = custom_vjp(
+        f, lambda g, a, b: (g * b * (1 + jnp.cos(a * b)), jax.vjp(lambda b: jnp.sin(a * b), b)[1](g)[0] + g * a)
+    )
     assert_right(lambda x, y, w: split(x, w))
 
 

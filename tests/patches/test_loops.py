@@ -48,7 +48,9 @@ def test_trip_count_that_varies_only_after_some_steps():
 
 
 def test_while_until_all_devices_agree():
-    body = lambda x, y, w: lax.while_loop(lambda c: lax.pmax(abs(c[0]).max(), AXES) > 1, lambda c: (c[0] / 2, c[1] + 1), (x, w))[1]
+    body = lambda x, y, w: lax.while_loop(
+        lambda c: lax.pmax(abs(c[0]).max(), AXES) > 1, lambda c: (c[0] / 2, c[1] + 1), (x, w)
+    )[1]
     assert_right(body, "jit", varies=(), collectives=True)
 
 

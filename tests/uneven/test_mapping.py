@@ -47,7 +47,9 @@ def test_matches_numpy_tile_by_tile(seed):
     tiles = [int(np.prod([mesh.shape[axis] for axis in axes or ()])) for axes in spec]
 
     def by_tile(xp, x, w):
-        cuts = [[slice(k * -(-size // n), (k + 1) * -(-size // n)) for k in range(n)] for size, n in zip(x.shape, tiles)]
+        cuts = [
+            [slice(k * -(-size // n), (k + 1) * -(-size // n)) for k in range(n)] for size, n in zip(x.shape, tiles)
+        ]
         return xp.block([[body(xp, x[rows, columns], w) for columns in cuts[1]] for rows in cuts[0]])
 
     f = uneven.shard_map(lambda v, w: body(jnp, v, w), mesh=mesh, in_specs=(spec, P()), out_specs=spec)
@@ -63,7 +65,11 @@ def test_mean_loss_and_its_gradient():
         return {"mean": lax.psum(losses.sum(), "i") / lax.psum(len(losses), "i"), "each": losses, "same": 2 * params[0]}
 
     f = over_line(body, {"mean": P(), "each": P("i"), "same": P()}, (P(), P("i")))
-    plain = lambda p, batch: {"mean": jnp.log(V * p[0]).mean() * p[1], "each": jnp.log(V * p[0]) * p[1], "same": 2 * p[0]}
+    plain = lambda p, batch: {
+        "mean": jnp.log(V * p[0]).mean() * p[1],
+        "each": jnp.log(V * p[0]) * p[1],
+        "same": 2 * p[0],
+    }
     args = (2.0, 3.0), {"x": V}
     assert_close(f(*args), plain(*args))
     gradient = lambda f: jax.grad(lambda *args: f(*args)["mean"])(*args)
@@ -111,7 +117,9 @@ def test_custom_rule_that_knows_the_tiles_length():
 def test_keys_integers_and_arguments_of_different_lengths():
     keys = jax.random.split(jax.random.key(0), 5)
     f = over_line(lambda k, n: (jax.vmap(jax.random.uniform)(k) + n.sum(), n > 0), (P("i"), P("i")))
-    assert_close(f(keys, np.arange(3)), (jax.vmap(jax.random.uniform)(keys) + np.array([0, 0, 1, 1, 2]), np.arange(3) > 0))
+    assert_close(
+        f(keys, np.arange(3)), (jax.vmap(jax.random.uniform)(keys) + np.array([0, 0, 1, 1, 2]), np.arange(3) > 0)
+    )
 
 
 def test_under_vmap_and_as_a_decorator():

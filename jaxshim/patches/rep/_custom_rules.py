@@ -6,7 +6,7 @@ Code after a call is typed from the function alone, so a rule's results must var
 from __future__ import annotations
 
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 from jaxshim._lazy import lazy
@@ -21,7 +21,7 @@ lu = lazy("jax._src.linear_util")
 def around(function: Any, after: Callable[[Sequence[Any], Sequence[Any], Axes], Sequence[Any]]) -> Any:
     """Let a WrappedFun's caller have `after(args, results, the axes that it summed along)` for its results."""
 
-    def steps(*args: Any) -> Iterator[Any]:
+    def steps(*args: Any) -> Generator[Any, Any, None]:
         with _tracker.watching_sums() as summed:
             results = yield untraced(args), {}
         yield after(args, results, frozenset(summed))

@@ -49,5 +49,5 @@ def _check(mesh: Any, rep: Rep, *, axes: Sequence[Hashable], **_: Any) -> set[Ha
 def _rewrite(mesh: Any, reps: Sequence[Rep], value: Any, *, axes: Sequence[Hashable], unbound: Any) -> Any:
     if unbound:
         raise ValueError(describe_unknown_axes(unbound, mesh.axis_names))
-    cast = _tracker.cast(mesh, value, *varying(mesh, reps), frozenset(axes).intersection(mesh.axis_names))
+    cast = _tracker.cast(mesh, value, varying(mesh, reps)[0], frozenset(axes).intersection(mesh.axis_names))
     return [cast], [_check(mesh, *reps, axes=axes)]

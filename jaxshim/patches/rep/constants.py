@@ -10,12 +10,11 @@ import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from jaxshim._edits import Edit, entry, shadow, uses, wrap
+from jaxshim._edits import Edit, shadow, uses, wrap
 from jaxshim._patch import Patch
-from jaxshim.patches import _primitives
 from jaxshim.patches._jaxprs import as_axes
 from jaxshim.patches._probing import data, expect, jax, jnp, lax, mapped
-from jaxshim.patches.rep._tracker import MODULE, RELEASES, Rep, shard_map
+from jaxshim.patches.rep._tracker import MODULE, RELEASES, Rep
 
 
 def as_set(mesh: Any, rep: Rep) -> set[Hashable]:
@@ -82,7 +81,7 @@ def probe() -> None:
 PATCH = Patch(
     name="none-replication",
     summary="constants in calls, in primitives with several results and in scan carries",
-    symptom="\"'NoneType' object is not iterable\", or \"Scan carry input and output got mismatched replication\"",
+    symptom='"\'NoneType\' object is not iterable", or "Scan carry input and output got mismatched replication"',
     requires={"jax": RELEASES},
     edits=edits,
     probe=probe,

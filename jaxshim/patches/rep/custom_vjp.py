@@ -38,7 +38,9 @@ def process(
         return [*results[:start], *primals]
 
     backward = _backward(mesh, bwd, axes_of(mesh, tracers), repeated)
-    return wrapped(binding(primitive, symbolic_zeros), function, around(fwd, match), backward, tracers, out_trees, False)
+    return wrapped(
+        binding(primitive, symbolic_zeros), function, around(fwd, match), backward, tracers, out_trees, False
+    )
 
 
 def rewrite(mesh: Any, reps: Any, *operands: Any, fun_jaxpr: Any, bwd: Any, **params: Any) -> Any:
@@ -79,7 +81,7 @@ def _backward(mesh: Any, bwd: Any, operands: Sequence[Axes], repeated: Sequence[
         if suspect := cast_before & summed & union(operand - axes for axes, operand in zip(found, operands)):
             raise TypeError(
                 f"A custom_vjp's backward rule sums along {_tracker.in_order(mesh, suspect)}, inside a branch whose "
-                "predicate varies there. Remove that psum: the sum is made after the branch, which every device reaches."
+                "predicate varies there. Remove that psum: the sum is made after the branch, by every device."
             )
         return results
 

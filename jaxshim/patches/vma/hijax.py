@@ -57,7 +57,8 @@ def probe() -> None:
 
     class Magnitude(getattr(hijax, "HiPrim", None) or hijax.VJPHiPrimitive):  # type: ignore[misc]
         def __init__(self, x: Any) -> None:
-            self.in_avals, self.out_aval, self.params = (jax.typeof(x),), core.ShapedArray(x.shape, x.dtype), {}
+            self.in_avals, self.out_aval = (jax.typeof(x),), core.ShapedArray(x.shape, x.dtype)
+            self.params: Params = {}
             super().__init__()
 
         def expand(self, x: Any) -> Any:

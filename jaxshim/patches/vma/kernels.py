@@ -7,8 +7,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-
-
 from jaxshim._edits import Edit, entry, when_imported, wrap
 from jaxshim._lazy import lazy
 from jaxshim._patch import Patch

@@ -15,7 +15,15 @@ from typing import Any
 from jaxshim._edits import Edit, assign, entry, find, uses, wrap
 from jaxshim._patch import Patch
 from jaxshim.patches._jaxprs import Axes, Params, held_jaxprs, is_differentiable, is_jaxpr, opened, union
-from jaxshim.patches._primitives import DECLARED, effect_axes, is_arithmetic, is_collective, is_from_jax, is_higher_order, named_axes
+from jaxshim.patches._primitives import (
+    DECLARED,
+    effect_axes,
+    is_arithmetic,
+    is_collective,
+    is_from_jax,
+    is_higher_order,
+    named_axes,
+)
 from jaxshim.patches._probing import data, expect, gradient, jax, np
 from jaxshim.patches._sums import summed_axes
 from jaxshim.patches.vma import _hooks, _retyping, _tracker
@@ -32,10 +40,11 @@ RESULT_RULES: dict[str, ResultRule] = {}
 WITH_REFS = "any primitive that takes a ref"
 
 # Each result of these follows one operand, or a body that JAX traces afresh.
-_TYPED_BY_JAX = frozenset(
-    "call_hi_primitive call_hi_primitive_linearized cond custom_lin device_put empty_ref new_ref "
-    "array_ref optimization_barrier pallas_call scan shard_alike while".split()
-)
+_TYPED_BY_JAX = {
+    *("call_hi_primitive", "call_hi_primitive_linearized", "cond", "custom_lin", "pallas_call", "scan", "while"),
+    *("array_ref", "empty_ref", "new_ref"),
+    *("device_put", "optimization_barrier", "shard_alike"),
+}
 _CASTS = ("pvary", "reduced_vary_cast")
 _HOLD_A_COMBINER = ("reduce", "reduce_window")
 
@@ -97,7 +106,9 @@ def bind_common(bind: Any, operands: Sequence[Any], params: Params) -> Any:
 
 def _bind_cast(bind: Any, operands: Sequence[Any], params: Params, axes: Axes) -> Any:
     automatic = _tracker.casts_automatically()
-    return bind(*[cast(x, axes) if automatic or not is_differentiable(core.typeof(x)) else x for x in operands], **params)
+    return bind(
+        *[cast(x, axes) if automatic or not is_differentiable(core.typeof(x)) else x for x in operands], **params
+    )
 
 
 def _bind_native(bind: Any, operands: Sequence[Any], params: Params) -> Any:
@@ -113,10 +124,11 @@ def _bind_native(bind: Any, operands: Sequence[Any], params: Params) -> Any:
 
 def _called(primitive: Any, operands: Sequence[Any], params: Params) -> str | None:
     """The parameter that holds a jaxpr to be called on the operands."""
+    if primitive.name in _HOLD_A_COMBINER or primitive.name == "run_state" and operands:
+        return None
     for key, value in params.items():
-        if is_jaxpr(value) and len(inputs := opened(value).invars) == len(operands):
-            if primitive.name not in _HOLD_A_COMBINER and not (primitive.name == "run_state" and inputs):
-                return key
+        if is_jaxpr(value) and len(opened(value).invars) == len(operands):
+            return key
     return None
 
 
