@@ -65,28 +65,29 @@ def shard_map(
     options = {"out_specs": out_specs, "mesh": mesh, "axis_names": manual, "check_vma": check_vma}
     if f is None:
         return functools.partial(shard_map, in_specs=in_specs, **options)
-    if in_specs is None and is_at_least("0.6.1") and not is_at_least("0.7.1"):  # There it asks to infer them.
+    has_none = any(spec is None for spec in jax.tree_util.tree_leaves(in_specs, is_leaf=lambda spec: spec is None))
+    if has_none:
+        _require("0.4.31", "None in in_specs")
+    if in_specs is None and not is_at_least("0.7.1"):  # There it is refused, or asks to infer them.
         return functools.wraps(f)(lambda *args: shard_map(f, in_specs=(None,) * len(args), **options)(*args))
     if is_at_least("0.6.1"):
-        return jax.shard_map(f, **options, **({} if in_specs is _INFER else {"in_specs": in_specs}))
-    return _experimental_shard_map(f, in_specs, out_specs, mesh, manual, check_vma)
+        mapped = jax.shard_map(f, **options, **({} if in_specs is _INFER else {"in_specs": in_specs}))
+    else:
+        mapped = _experimental_shard_map(f, in_specs, out_specs, mesh, manual, check_vma)
+    if is_at_least("0.7") or not manual or mesh is not None and manual == set(mesh.axis_names):
+        return mapped
+    # These releases cannot run a partly manual shard_map eagerly.
+    return functools.wraps(f)(lambda *args: jax.jit(lambda: mapped(*args))()) if has_none else jax.jit(mapped)
 
 
 def _experimental_shard_map(f: Any, in_specs: Any, out_specs: Any, mesh: Any, manual: Any, check: bool) -> Any:
     if mesh is None or in_specs is _INFER:
         _require("0.6.1", "Leaving out mesh or in_specs")
-    has_none = any(spec is None for spec in jax.tree_util.tree_leaves(in_specs, is_leaf=lambda spec: spec is None))
     if not manual <= set(mesh.axis_names):
         raise ValueError(f"axis_names={set(manual)} must be among the mesh's axes, {mesh.axis_names}")
     if auto := frozenset(mesh.axis_names) - manual if manual else frozenset():
         _require("0.4.28", "Leaving some of the mesh's axes out of axis_names")
-    if has_none:
-        _require("0.4.31", "None in in_specs")
-    mapped = experimental.shard_map(f, mesh, in_specs, out_specs, check_rep=check, auto=auto)
-    if not auto:
-        return mapped
-    # These releases cannot run a partly manual shard_map eagerly.
-    return functools.wraps(f)(lambda *args: jax.jit(lambda: mapped(*args))()) if has_none else jax.jit(mapped)
+    return experimental.shard_map(f, mesh, in_specs, out_specs, check_rep=check, auto=auto)
 
 
 def _require(release: str, feature: str) -> None:

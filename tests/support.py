@@ -91,12 +91,12 @@ def assert_close(got, want, tolerance=1e-4):
         np.testing.assert_allclose(first, second, rtol=tolerance, atol=tolerance)
 
 
-def assert_right(body, modes="jit grad", varies=AXES, collectives=False, tolerance=1e-4):
+def assert_right(body, modes="jit grad", varies=AXES, collectives=False, tolerance=1e-4, plain=None):
     for mode in modes.split():
         run = MODES[mode](mapped(body, varies))
         if ("grad" in mode or mode == "remat") and is_at_least("0.6"):
             assert_no_divergent_sum(run)  # Running one would hang.
-        assert_close(run(X, Y, W), MODES[mode](reference(body, varies, collectives))(X, Y, W), tolerance)
+        assert_close(run(X, Y, W), MODES[mode](reference(plain or body, varies, collectives))(X, Y, W), tolerance)
 
 
 def assert_refused(body, varies=(), modes="jit"):

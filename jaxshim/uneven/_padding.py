@@ -40,7 +40,7 @@ def pad_to_divide(mesh: Any, spec: Any, array: Any) -> Any:
     shape = padded_shape(mesh, spec, array.shape)
     ragged = [dimension for dimension, size in enumerate(array.shape) if size != shape[dimension]]
     array = _whole_along(ragged, mesh, spec, pad(array, shape))
-    return jax.device_put(array, jax.sharding.NamedSharding(mesh, spec)) if _is_explicit(mesh) else array
+    return _placed(array, mesh, spec) if _is_explicit(mesh) else array
 
 
 def join_tiles(mesh: Any, spec: Any, sizes: Sequence[Sequence[int]], array: Any) -> Any:
@@ -60,8 +60,14 @@ def _whole_along(dimensions: Sequence[int], mesh: Any, spec: Any, array: Any) ->
     if not dimensions or is_at_least("0.8") and not _is_explicit(mesh):
         return array
     whole = jax.sharding.PartitionSpec(*[None if n in dimensions else entry for n, entry in enumerate(spec)])
-    place = jax.device_put if _is_explicit(mesh) else lax.with_sharding_constraint
-    return place(array, jax.sharding.NamedSharding(mesh, whole))
+    return _placed(array, mesh, whole)
+
+
+def _placed(array: Any, mesh: Any, spec: Any) -> Any:
+    sharding = jax.sharding.NamedSharding(mesh, spec)
+    if not _is_explicit(mesh):
+        return lax.with_sharding_constraint(array, sharding)
+    return (jax.sharding if is_at_least("0.7") else lazy("jax.experimental.shard")).reshard(array, sharding)
 
 
 def _is_explicit(mesh: Any) -> bool:

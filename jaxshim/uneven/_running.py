@@ -115,6 +115,10 @@ class Runner:
     def _evaluated(self, steps: Sequence[Step]) -> dict[Value, Any]:
         arrays: dict[Value, Any] = {}
         for step in steps:
+            if not step.has_effects and all(_is_empty(value.aval) for value in step.results):
+                # There is nothing to compute, and some of JAX's derivatives fail on empty arrays.
+                arrays.update((value, zeros(value.aval.shape, value.aval.dtype)) for value in step.results)
+                continue
             operands = [arrays[value] if value in arrays else self._read(value) for value in step.operands]
             arrays.update(zip(step.results, _equations.evaluate(step.eqn, operands)))
         return arrays
@@ -143,6 +147,10 @@ class Runner:
         axes, table = self._differing(by_variant), np.asarray(by_variant, "int32")[self._variant_at]
         table = table[tuple(slice(None) if name in axes else 0 for name in self._axis_names)]
         return jnp.asarray(table)[tuple(lax.axis_index(name) for name in self._axis_names if name in axes)]
+
+
+def _is_empty(aval: Any) -> bool:
+    return _equations.is_array(aval) and 0 in aval.shape
 
 
 def _slots(values: Sequence[Value]) -> list[_Slot]:

@@ -42,7 +42,8 @@ def test_nested_shard_map(inner_check):
     assert_close(jax.jit(outer(P("i")))(ROWS, W), plain(ROWS, W))
     with pytest.raises(ValueError, match="require replication"):
         jax.jit(outer(P()))(ROWS, W)
-    assert_close(value_and_gradient(outer(P("i")), ROWS), value_and_gradient(plain, ROWS))
+    for transform in (lambda f: f, jax.checkpoint):
+        assert_close(value_and_gradient(transform(outer(P("i"))), ROWS), value_and_gradient(plain, ROWS))
 
 
 def test_with_the_check_off_nothing_changes():

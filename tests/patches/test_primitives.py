@@ -1,5 +1,7 @@
 """JAX's own primitives that have no rule, or forget that an operand varies."""
 
+import importlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -123,11 +125,26 @@ def test_constant_computed_while_tracing():
 
 
 @since("0.6.2")
-def test_axes_declared_on_a_kernels_result_win():
+@pytest.mark.parametrize(
+    "call",
+    [lambda out, *args: pallas(multiply_kernel, *args, out=out), lambda out, *args: jax.ffi.ffi_call("k", out)(*args)],
+    ids=["pallas", "ffi"],
+)
+def test_axes_declared_on_a_kernels_result_win(call):
     like_w = lambda w: jax.ShapeDtypeStruct((3,), "float32", **declared(jax.typeof(w)))
     declared = lambda t: {"manual_axis_type": t.manual_axis_type} if hasattr(t, "mat") else {"vma": t.vma}
-    body = lambda x, y, w: pallas(multiply_kernel, w, 0 * x + 2, out=like_w(w))
+    body = lambda x, y, w: call(like_w(w), w, 0 * x + 2)
     assert jax.eval_shape(mapped(body, ()), X, Y, W).shape == (1, 3)
+
+
+@since("0.4.38")
+def test_ffi_call_varies_with_its_operands():
+    ffi = jax.ffi if is_at_least("0.5") else importlib.import_module("jax.extend.ffi")
+    trace = lambda body, varies: jax.make_jaxpr(mapped(body, varies))(X, Y, W)  # No such target is registered.
+    call = lambda x, y, w: ffi.ffi_call("kernel", VECTOR)(w, y)
+    assert trace(call, ("i",)).out_avals[0].shape == (2, 3)
+    with pytest.raises(ValueError, match="require replication"):
+        trace(call, ())
 
 
 def test_replicated_result_of_a_call_stays_so():

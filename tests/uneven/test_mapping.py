@@ -50,7 +50,8 @@ def test_matches_numpy_tile_by_tile(seed):
         cuts = [
             [slice(k * -(-size // n), (k + 1) * -(-size // n)) for k in range(n)] for size, n in zip(x.shape, tiles)
         ]
-        return xp.block([[body(xp, x[rows, columns], w) for columns in cuts[1]] for rows in cuts[0]])
+        apply = lambda tile: body(xp, tile, w) if tile.size else body(np, np.ones(tile.shape), 1.0)
+        return xp.block([[apply(x[rows, columns]) for columns in cuts[1]] for rows in cuts[0]])
 
     f = uneven.shard_map(lambda v, w: body(jnp, v, w), mesh=mesh, in_specs=(spec, P()), out_specs=spec)
     assert_close(f(x, 1.5), by_tile(np, x, 1.5))
@@ -138,7 +139,7 @@ def test_effects_happen_once_on_each_device():
     assert sorted(seen) == [0, 1, 2, 2]
 
 
-@since("0.8.2")
+@since("0.7")
 def test_explicit_mesh():
     mesh = jax.make_mesh((4,), ("i",), axis_types=(jax.sharding.AxisType.Explicit,))
     f = uneven.shard_map(lambda v: v[::-1], mesh=mesh, in_specs=P("i"), out_specs=P("i"))

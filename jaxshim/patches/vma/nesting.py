@@ -6,22 +6,33 @@ tracks nothing, so its operands are cast to all the outer axes and its results v
 
 from __future__ import annotations
 
+import contextvars
 import functools
 from collections.abc import Callable
 from typing import Any
 
-from jaxshim._compat import shard_map
+from jaxshim._compat import is_at_least, shard_map
 from jaxshim._edits import Edit, find, wrap, wrap_entry
 from jaxshim._patch import Patch, Releases
+from jaxshim.patches._context import setting
 from jaxshim.patches._probing import data, expect, jax, np
 from jaxshim.patches.vma import _tracker
 from jaxshim.patches.vma._tracker import cast, check_flag, core, manual_axes, varying
 
 MODULE = "jax._src.shard_map"
+PE, AD = "jax._src.interpreters.partial_eval", "jax._src.interpreters.ad"
+
+_saving_on: contextvars.ContextVar[Any] = contextvars.ContextVar("saving_on", default=None)
+"""The mesh of the shard_map whose residuals are being given their specs."""
+
+
+def save_residuals(wrapped: Callable[..., Any], *args: Any, **params: Any) -> Any:
+    with setting(_saving_on, params["mesh"] if params else args[-1].params["mesh"]):
+        return wrapped(*args, **params)
 
 
 def order_new_axes(wrapped: Callable[..., Any], mesh: Any, axes: Any) -> Any:
-    is_nested = isinstance(mesh, jax.sharding.AbstractMesh)
+    is_nested = mesh is _saving_on.get() and isinstance(mesh, jax.sharding.AbstractMesh)
     return wrapped(mesh, set(axes) - set(mesh.manual_axes) if is_nested else axes)
 
 
@@ -57,11 +68,20 @@ def outer_type(wrapped: Callable[..., Any], mesh: Any, check: bool, *args: Any) 
     return _tracker.widened(aval, manual_axes()) if check_flag().value and not check else aval
 
 
+def residual_edits() -> list[Edit]:
+    if is_at_least("0.9.2"):
+        return [wrap("jax._src.core:ShapedArray.nospec", residual_spec, takes=("self", "mesh", "check_vma"))]
+    return [
+        wrap(f"{PE}:JaxprTrace.process_shard_map", save_residuals),
+        wrap(f"{AD}:LinearizeTrace.process_shard_map", save_residuals),
+        wrap_entry(find(f"{PE}:partial_eval_jaxpr_custom_rules"), find(f"{MODULE}:shard_map_p"), save_residuals),
+        wrap(f"{MODULE}:order_wrt_mesh", order_new_axes),
+    ]
+
+
 def edits() -> list[Edit]:
     return [
-        wrap("jax._src.core:ShapedArray.nospec", residual_spec, takes=("self", "mesh", "check_vma"))
-        if hasattr(core.ShapedArray, "nospec")  # from JAX 0.9.2
-        else wrap(f"{MODULE}:order_wrt_mesh", order_new_axes),
+        *residual_edits(),
         wrap(f"{MODULE}:_shard_map", map_unchecked, takes=("f",)),
         wrap_entry(find("jax._src.core:shard_aval_handlers"), core.ShapedArray, inner_type),
         wrap_entry(find("jax._src.core:unshard_aval_handlers"), core.ShapedArray, outer_type),

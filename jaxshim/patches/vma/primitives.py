@@ -45,7 +45,7 @@ _TYPED_BY_JAX = {
     *("array_ref", "empty_ref", "new_ref"),
     *("device_put", "optimization_barrier", "shard_alike"),
 }
-_CASTS = ("pvary", "reduced_vary_cast")
+_CASTS = ("pvary", "reduced_vary_cast", "reduced_vary_cast_p")
 _HOLD_A_COMBINER = ("reduce", "reduce_window")
 
 

@@ -5,12 +5,10 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import jaxshim
-from jaxshim._compat import is_at_least
 from jaxshim.patches.vma._tracker import new_ref
-from support import LINE, W, X, assert_refused, assert_right, since
+from support import LINE, W, X, Y, assert_close, assert_refused, assert_right, since
 
 pytestmark = since("0.7.1")
-MODES = "jit grad" if is_at_least("0.8.2") else "jit"  # Earlier, the reference cannot differentiate these.
 
 
 def assign(ref, value):
@@ -29,6 +27,30 @@ WRITERS = {
 }
 
 
+# What each writer leaves in the ref, worked out without one.
+CONTENTS = {
+    "varying value": lambda w, x: w * x,
+    "varying index": lambda w, x: w.at[(x[0] > 0).astype(int)].set(5.0),
+    "cond": lambda w, x: jnp.where(x[0] > 0, -w, w),
+    "cond operand": lambda w, x: jnp.where(x[0] > 0, 2 * w, w),
+    "scan": lambda w, x: w * x.prod(),
+    "jit": lambda w, x: w + x,
+    "cond in scan": lambda w, x: w * jnp.where(x > 0, -1, 1).prod(),
+    "while": lambda w, x: w * 2 ** (2 * abs(x[0])).astype(int),
+}
+
+
+def differentiates_without_shard_map(body, plain):
+    """On some releases JAX fails at the gradient of a ref all by itself."""
+    gradient = lambda f: jax.jit(jax.grad(lambda x, w: f(x, Y[0], w)[1].sum(), (0, 1)))(X[0], W)
+    try:
+        with jaxshim.disabled():
+            assert_close(gradient(body), gradient(plain))
+    except Exception:
+        return False
+    return True
+
+
 @pytest.mark.parametrize("name", WRITERS)
 def test_written_ref_varies(name):
     def body(x, y, w):
@@ -37,7 +59,8 @@ def test_written_ref_varies(name):
         WRITERS[name](ref, x)
         return before, ref[...]
 
-    assert_right(body, "jit" if name == "while" else MODES)
+    plain = lambda x, y, w: (w, CONTENTS[name](w, x))
+    assert_right(body, "jit grad" if differentiates_without_shard_map(body, plain) else "jit", plain=plain)
     assert_right(lambda *args: body(*args)[0], "jit", varies=())
     assert_refused(lambda *args: body(*args)[1], varies=("i",))
 
@@ -45,10 +68,11 @@ def test_written_ref_varies(name):
 def test_ref_that_is_only_read_stays_replicated():
     def body(x, y, w):
         ref = new_ref(w)
-        return lax.cond(x[0] > 0, lambda: ref[...] * x, lambda: x) * ref[(x[1] > 1).astype(int)], ref[...]
+        return ref[...], lax.cond(x[0] > 0, lambda: ref[...] * x, lambda: x) * ref[(x[1] > 1).astype(int)]
 
-    assert_right(body, MODES)
-    assert_right(lambda *args: body(*args)[1], "jit", varies=())
+    plain = lambda x, y, w: (w, jnp.where(x[0] > 0, w * x, x) * w[(x[1] > 1).astype(int)])
+    assert_right(body, "jit grad" if differentiates_without_shard_map(body, plain) else "jit", plain=plain)
+    assert_right(lambda *args: body(*args)[0], "jit", varies=())
 
 
 def test_one_ref_widens_another():

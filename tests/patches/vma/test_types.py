@@ -50,6 +50,16 @@ def test_reduced_weight_in_a_branch():
     assert_close(got, (X * np.where(X[:, :1] > 0, 1, 2)).sum(0))
 
 
+@since("0.8.2")
+def test_result_that_is_left_unreduced():
+    mesh = jax.make_mesh((4,), ("i",), axis_types=(jax.sharding.AxisType.Explicit,))
+    with jax.set_mesh(mesh):
+        f = jax.shard_map(lambda x: (x * x).sum(0), in_specs=P("i"), out_specs=P(None, unreduced={"i"}))
+        loss = lambda x: jax.reshard(f(x), P()) @ W
+        got = jax.jit(jax.value_and_grad(loss))(jax.device_put(X, P("i")))
+    assert_close(got, ((X * X).sum(0) @ W, 2 * X * W))
+
+
 def test_gradient_inside_the_body_still_sums_over_devices():
     got = MODES["jit"](mapped(lambda x, y, w: jax.grad(lambda w: x @ w)(w), ()))(X, Y, W)
     assert_close(got, X.sum(0)[None])
