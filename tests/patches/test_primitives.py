@@ -131,9 +131,11 @@ def test_constant_computed_while_tracing():
     ids=["pallas", "ffi"],
 )
 def test_axes_declared_on_a_kernels_result_win(call):
-    like_w = lambda w: jax.ShapeDtypeStruct((3,), "float32", **declared(jax.typeof(w)))
+    like_w = lambda w: jax.ShapeDtypeStruct((3,), "float32", sharding=jax.typeof(w).sharding, **declared(jax.typeof(w)))
     declared = lambda t: {"manual_axis_type": t.manual_axis_type} if hasattr(t, "mat") else {"vma": t.vma}
     body = lambda x, y, w: call(like_w(w), w, 0 * x + 2)
+    with pytest.raises(ValueError, match="require replication"):
+        jax.eval_shape(mapped(lambda x, y, w: call(like_w(y), w, w), ()), X, Y, W)
     assert jax.eval_shape(mapped(body, ()), X, Y, W).shape == (1, 3)
 
 

@@ -59,9 +59,15 @@ def bind_pallas(bind: Any, operands: Sequence[Any], params: Params) -> Any:
 
 
 def ffi_result_avals(wrapped: Callable[..., Any], structs: Sequence[Any]) -> Any:
-    results = _Results(wrapped(structs))
+    # Older releases drop the axes that a struct declares.
+    results = _Results(widened(aval, getattr(x, "vma", None) or NO_AXES) for aval, x in zip(wrapped(structs), structs))
     results.declared = [isinstance(struct, jax.ShapeDtypeStruct) and declares_axes(struct) for struct in structs]
     return results if any(results.declared) else tuple(results)
+
+
+def ffi_results(wrapped: Callable[..., Any], avals: Sequence[Any], params: Params) -> Any:
+    results, effects = wrapped(*avals, **params)
+    return tuple(map(_tracker.with_varying, results, map(_tracker.varying, params["result_avals"]))), effects
 
 
 def pallas_call(wrapped: Callable[..., Any], kernel: Any, out_shape: Any, **options: Any) -> Any:
@@ -92,7 +98,7 @@ def edits() -> list[Edit]:
         when_imported("jax._src.pallas.pallas_call", wrap("jax._src.pallas.pallas_call:_pallas_call", pallas_call)),
         entry(BIND_RULES, "ffi_call", bind_ffi),
         entry(BIND_RULES, "pallas_call", bind_pallas),
-        entry(RESULT_RULES, "ffi_call", lambda wrapped, avals, params: wrapped(*avals, **params)),
+        entry(RESULT_RULES, "ffi_call", ffi_results),
     ]
 
 

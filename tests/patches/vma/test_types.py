@@ -8,6 +8,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import jaxshim
+from jaxshim._patch import Releases
 from support import MODES, W, X, Y, assert_close, assert_right, mapped, new_tracker, since
 
 pytestmark = new_tracker
@@ -50,7 +51,7 @@ def test_reduced_weight_in_a_branch():
     assert_close(got, (X * np.where(X[:, :1] > 0, 1, 2)).sum(0))
 
 
-@since("0.8.2")
+@pytest.mark.skipif(not Releases("0.8.2", "0.10").include(jax.__version__), reason="others want a cast for it")
 def test_result_that_is_left_unreduced():
     mesh = jax.make_mesh((4,), ("i",), axis_types=(jax.sharding.AxisType.Explicit,))
     with jax.set_mesh(mesh):
