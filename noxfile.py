@@ -45,7 +45,7 @@ def tests(session, release):
     numpy = "numpy<2.3" if Version(release) < Version("0.6") else "numpy"
     pins = [f"jax=={release}", f"jaxlib=={JAXLIB.get(release, release)}", numpy, *LIBRARIES.get(release, [])]
     try:
-        session.install(".[test]", *pins)
+        session.install("-e", ".[test]", *pins)
         session.run("pytest", "-q", "-n", "auto", *session.posargs)
     finally:
         shutil.rmtree(session.virtualenv.location)  # All of them together would fill a disk.
