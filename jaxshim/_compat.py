@@ -86,7 +86,8 @@ def _experimental_shard_map(f: Any, in_specs: Any, out_specs: Any, mesh: Any, ma
     if not manual <= set(mesh.axis_names):
         raise ValueError(f"axis_names={set(manual)} must be among the mesh's axes, {mesh.axis_names}")
     if auto := frozenset(mesh.axis_names) - manual if manual else frozenset():
-        _require("0.4.28", "Leaving some of the mesh's axes out of axis_names")
+        # JAX 0.4.28 takes `auto`, but its compiler then never returns.
+        _require("0.4.29", "Leaving some of the mesh's axes out of axis_names")
     return experimental.shard_map(f, mesh, in_specs, out_specs, check_rep=check, auto=auto)
 
 

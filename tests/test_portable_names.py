@@ -29,7 +29,7 @@ def test_check_can_be_turned_off():
         ("0.6.1", {"in_specs": P("i")}),
         ("0.6.1", {"mesh": MESH}),
         ("0.4.31", {"mesh": MESH, "in_specs": None}),
-        ("0.4.28", {"mesh": MESH, "in_specs": P("i"), "axis_names": {"i"}}),
+        ("0.4.29", {"mesh": MESH, "in_specs": P("i"), "axis_names": {"i"}}),
     ],
 )
 def test_what_an_old_jax_cannot_do_names_the_release(release, options):

@@ -66,7 +66,7 @@ def test_gradient_under_checkify():
     assert_close(got, 4 / W + X[1] + X[2])
 
 
-@since("0.4.28")
+@since("0.4.29")
 def test_partly_manual_mesh():
     body = lambda x: positive_below(x[0], 1)[None]
     run = checkify.checkify(jaxshim.shard_map(body, mesh=MESH, in_specs=P("i"), out_specs=P("i"), axis_names={"i"}))

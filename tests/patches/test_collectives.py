@@ -16,7 +16,7 @@ def test_sum_of_partly_and_wholly_replicated_values():
 
 
 def test_pmax_and_pmin():
-    body = lambda x, y, w: lax.pmax(x, AXES) + lax.pmin(y, AXES) + lax.pmax(w, "j")
+    body = lambda x, y, w: lax.pmax(x, AXES) + lax.pmin(y, AXES) + lax.pmax(w * w, "j")
     assert_right(body, "eager jit", varies=(), collectives=True)
 
 

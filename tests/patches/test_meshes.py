@@ -22,7 +22,7 @@ def value_and_gradient(f, x):
     return jax.jit(jax.value_and_grad(lambda x, w: (f(x, w) ** 2).sum(), (0, 1)))(x, W)
 
 
-@since("0.4.28")
+@since("0.4.29")
 def test_partly_manual_mesh():
     f = jaxshim.shard_map(branch_and_loop, mesh=MESH, in_specs=(P("i"), P()), out_specs=P("i"), axis_names={"i"})
     plain = lambda x, w: jnp.concatenate([branch_and_loop(row[None], w) for row in x])

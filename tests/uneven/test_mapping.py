@@ -87,7 +87,7 @@ def test_values_are_kept_across_several_collectives():
         f = over_line(body, (P("i"), P()))
         assert_close(f(V), (jax.nn.softmax(V), V.min()))
         assert_close(jax.jacrev(lambda v, f=f: f(v)[0])(V), jax.jacrev(jax.nn.softmax)(V))
-        assert [eqn.primitive.name for eqn in equations(jax.make_jaxpr(f)(V))].count("exp") == 3  # once a shape
+        assert [eqn.primitive.name for eqn in equations(jax.make_jaxpr(f)(V))].count("exp") == 2  # for 2 rows and for 1
 
 
 def test_sum_along_one_axis_of_two():
