@@ -16,7 +16,7 @@ def test_sum_of_partly_and_wholly_replicated_values():
 
 
 def test_pmax_and_pmin():
-    body = lambda x, y, w: lax.pmax(x, AXES) + lax.pmin(y, AXES) + lax.pmax(w * w, "j")
+    body = lambda x, y, w: lax.pmax(x, AXES) + lax.pmin(y, AXES) + lax.pmax(w, "j")
     assert_right(body, "eager jit", varies=(), collectives=True)
 
 
@@ -41,3 +41,8 @@ def test_gradient_of_a_sum_within_groups():
     plain = lambda x, w: x * jax.numpy.tile((x[:2] + x[2:]) * w, (2, 1))
     gradient = lambda f: jax.jit(jax.grad(lambda x, w: (f(x, w) ** 2).sum(), (0, 1)))(X, W)
     assert_close(gradient(f), gradient(plain))
+
+
+def test_pmax_of_negative_floats_beside_integers():
+    body = lambda x, y, w: lax.pmax((-abs(x), (9 * y).astype(int)), AXES)
+    assert_right(body, "eager jit", varies=(), collectives=True)
