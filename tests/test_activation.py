@@ -73,11 +73,9 @@ def test_strict_makes_that_an_error():
 
 
 def test_late_change_reaches_a_function_that_was_traced_before():
-    claim = jax.jit(
-        mapped(lambda x, y, w: lax.scan(lambda c, _: (lax.cond(x[0] > 0, lambda: c, lambda: x), None), w, w)[0])
-    )
+    claim = jax.jit(mapped(lambda x, y, w: lax.while_loop(lambda c: c[0] < 2, lambda c: c + abs(x), w)))
     claim(X, Y, W)
-    with jaxshim.disabled(), pytest.raises(Exception, match="cond|Scan|scan"):
+    with jaxshim.disabled(), pytest.raises(Exception, match="while"):
         claim(X, Y, W)
     claim(X, Y, W)
 
