@@ -1,22 +1,28 @@
-"""Taking a jaxpr apart into equations, comparing them, and running them one by one."""
+"""Taking a jaxpr apart into equations, and running them one by one."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import hashlib
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxshim._lazy import lazy
+from jaxshim._varying import pvary
 from jaxshim.patches import _primitives
-from jaxshim.patches._jaxprs import NO_AXES, Axes, as_axes, core, equations, held_jaxprs, is_jaxpr, opened
+from jaxshim.patches._jaxprs import (
+    NO_AXES,
+    Axes,
+    as_axes,
+    core,
+    equations,
+    held_jaxprs,
+    is_differentiable,
+    opened,
+)
 
 jax = lazy("jax")
-np = lazy("numpy")
 source_info_util = lazy("jax._src.source_info_util")
-
-_LARGEST_COMPARED = 4096
 
 
 @dataclasses.dataclass(eq=False)
@@ -42,7 +48,7 @@ class Flat(NamedTuple):
     results: Sequence[Name]
 
 
-def flatten(jaxpr: Any, mesh_axes: Axes) -> Flat:
+def flatten(jaxpr: Any, mesh_axes: Axes, uneven_axes: Axes) -> Flat:
     """List a ClosedJaxpr's equations. A jit is inlined if it holds a collective or has several results."""
     constants: dict[Name, Any] = {}
     found: list[Equation] = []
@@ -66,7 +72,8 @@ def flatten(jaxpr: Any, mesh_axes: Axes) -> Flat:
             else:
                 results = [Name(variable.aval) for variable in eqn.outvars]
                 has_effects = any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
-                has_rules = any(map(_has_rules, within))
+                has_rules = any(map(has_custom_rules, within))
+                communicates = communicates or has_rules and _gradient_communicates(eqn, uneven_axes)
                 found.append(Equation(eqn, read(eqn.invars), results, communicates, has_effects, has_rules))
             names.update(zip(eqn.outvars, results))
         return read(jaxpr.outvars)
@@ -83,12 +90,33 @@ def _communicates(eqn: Any, mesh_axes: Axes) -> bool:
     if declaration := _primitives.DECLARED.get(eqn.primitive):
         return bool((declaration.reduces(eqn.params) | declaration.varies(eqn.params)) & mesh_axes)
     is_local = _primitives.is_from_jax(eqn.primitive) and not _primitives.is_collective(eqn.primitive)
-    if eqn.primitive.name == "axis_index" or is_local and eqn.primitive.name != "psum2":
+    if eqn.primitive.name in ("axis_index", "pvary_later") or is_local and eqn.primitive.name != "psum2":
         return False
     return bool(_primitives.named_axes(eqn.primitive, eqn.params, mesh_axes))
 
 
-def _has_rules(eqn: Any) -> bool:
+def _gradient_communicates(eqn: Any, axes: Axes) -> bool:
+    """Custom rules are hidden until they are traced. Operands vary here, so that no cast becomes a sum."""
+
+    def pull_back() -> Any:
+        operands = pvary([jax.lax.full(v.aval.shape, 0, v.aval.dtype) for v in eqn.invars], axes)
+        floats = {n: x for n, x in enumerate(operands) if is_differentiable(eqn.invars[n].aval)}
+
+        def function(floats: Mapping[int, Any]) -> list[Any]:
+            results = evaluate(eqn, [floats.get(n, x) for n, x in enumerate(operands)])
+            return [x for x, v in zip(results, eqn.outvars) if is_differentiable(v.aval)]
+
+        results, backward = jax.vjp(function, floats)
+        return backward(results)
+
+    try:
+        gradient = jax.make_jaxpr(pull_back)()
+    except Exception:  # It has no gradient, so it has none that could hang.
+        return False
+    return any(_communicates(each, axes) for each in equations(gradient))
+
+
+def has_custom_rules(eqn: Any) -> bool:
     return eqn.primitive.name.startswith(("custom_jvp", "custom_vjp"))
 
 
@@ -117,46 +145,3 @@ def evaluate(eqn: Any, operands: Sequence[Any]) -> list[Any]:
     with source_info_util.user_context(eqn.source_info.traceback, name_stack=stack), context:
         results = eqn.primitive.bind(*functions, *operands, **params)
     return list(results) if eqn.primitive.multiple_results else [results]
-
-
-class Describer:
-    """Gives keys that are equal only for things that compute alike."""
-
-    def __init__(self) -> None:
-        self._numbers: dict[Hashable, int] = {}
-        self._jaxprs: dict[Any, int] = {}
-
-    def operation(self, eqn: Any) -> Hashable:
-        params = {name: v for name, v in eqn.params.items() if not _has_rules(eqn) or is_jaxpr(v) or type(v) is int}
-        return eqn.primitive, tuple((name, self._parameter(params[name])) for name in sorted(params))
-
-    def constant(self, value: Any, aval: Any) -> Hashable:
-        if isinstance(value, core.Tracer) or not is_array(aval) or not isinstance(aval.dtype, np.dtype):
-            return id(value)
-        if isinstance(value, jax.Array) and (value.size > _LARGEST_COMPARED or not value.is_fully_addressable):
-            return id(value)
-        return aval, hashlib.sha256(np.asarray(value).tobytes()).digest()
-
-    def _parameter(self, value: Any) -> Hashable:
-        if is_jaxpr(value):
-            if value not in self._jaxprs:
-                self._jaxprs[value] = self._numbers.setdefault(self._jaxpr(value), len(self._numbers))
-            return "jaxpr", self._jaxprs[value]
-        if isinstance(value, (tuple, list)):
-            return tuple(map(self._parameter, value))
-        return (type(value), value) if isinstance(value, Hashable) else id(value)
-
-    def _jaxpr(self, closed: Any) -> Hashable:
-        jaxpr = opened(closed)
-        defined = [*jaxpr.constvars, *jaxpr.invars, *(variable for eqn in jaxpr.eqns for variable in eqn.outvars)]
-        places = {variable: place for place, variable in enumerate(defined)}
-
-        def read(variables: Sequence[Any]) -> Hashable:
-            return tuple(self.constant(v.val, v.aval) if isinstance(v, core.Literal) else places[v] for v in variables)
-
-        return (
-            tuple(map(self.constant, getattr(closed, "consts", ()), (v.aval for v in jaxpr.constvars))),
-            tuple(variable.aval for variable in jaxpr.invars),
-            tuple((self.operation(eqn), read(eqn.invars)) for eqn in jaxpr.eqns),
-            read(jaxpr.outvars),
-        )

@@ -11,7 +11,7 @@ from jaxshim._catalogue import ENGINE
 from jaxshim._lazy import lazy
 from jaxshim.patches import constant_sums
 from jaxshim.uneven._padding import crop, join_tiles, pad_to_divide, padded_shape
-from jaxshim.uneven._running import Runner
+from jaxshim.uneven._running import Runner, differing
 from jaxshim.uneven._steps import Graph
 from jaxshim.uneven._tiling import Tiling, axes_by_dimension, tile_count
 
@@ -85,7 +85,7 @@ class _Call:
         self.result_sizes = [
             (spec, self._sizes_of_result(spec, [x.shape for x in column])) for spec, column in zip(specs, columns)
         ]
-        graph = Graph(frozenset(self.mesh.axis_names), blocks)
+        graph = Graph(frozenset(self.mesh.axis_names), differing(self.mesh.axis_names, self.variant_at), blocks)
         replicated = [np.prod(list(map(len, sizes))) < np.prod(self.grid) for _, sizes in self.result_sizes]
         for jaxpr in jaxprs:
             graph.add(jaxpr, replicated)

@@ -139,14 +139,18 @@ class Runner:
         return self._differing([variant in variants for variant in range(len(self._programs))])
 
     def _differing(self, by_variant: Sequence[int]) -> Axes:
-        table = np.asarray(by_variant)[self._variant_at]
-        return frozenset(name for n, name in enumerate(self._axis_names) if (table != table.take([0], n)).any())
+        return differing(self._axis_names, np.asarray(by_variant)[self._variant_at])
 
     def _on_device(self, by_variant: Sequence[int]) -> Any:
         """This device's entry. It varies along no more axes than the entries do."""
         axes, table = self._differing(by_variant), np.asarray(by_variant, "int32")[self._variant_at]
         table = table[tuple(slice(None) if name in axes else 0 for name in self._axis_names)]
         return jnp.asarray(table)[tuple(lax.axis_index(name) for name in self._axis_names if name in axes)]
+
+
+def differing(axis_names: Sequence[Hashable], table: Any) -> Axes:
+    """The axes along which a table with the mesh's shape has different entries."""
+    return frozenset(name for n, name in enumerate(axis_names) if (table != table.take([0], n)).any())
 
 
 def _is_empty(aval: Any) -> bool:

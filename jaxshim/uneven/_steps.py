@@ -11,6 +11,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from jaxshim.patches import _equations
+from jaxshim.patches._comparing import Describer
 from jaxshim.patches._equations import Equation
 from jaxshim.patches._jaxprs import Axes
 
@@ -39,18 +40,18 @@ class Program(NamedTuple):
 
 
 class Graph:
-    def __init__(self, mesh_axes: Axes, blocks: Sequence[Any]) -> None:
+    def __init__(self, mesh_axes: Axes, uneven_axes: Axes, blocks: Sequence[Any]) -> None:
         self.programs: list[Program] = []
         self.arrays: dict[Value, Any] = {}
         """An array that starts with each argument's or constant's entries."""
-        self._mesh_axes, self._blocks = mesh_axes, blocks
+        self._mesh_axes, self._uneven_axes, self._blocks = mesh_axes, uneven_axes, blocks
         self._values: dict[Hashable, Value] = {}
         self._steps: dict[Hashable, Step] = {}
-        self._describe = _equations.Describer()
+        self._describe = Describer()
 
     def add(self, jaxpr: Any, replicated: Sequence[bool]) -> None:
         """Add the next variant. `replicated` marks the results that out_specs claims some replication for."""
-        variant, flat = len(self.programs), _equations.flatten(jaxpr, self._mesh_axes)
+        variant, flat = len(self.programs), _equations.flatten(jaxpr, self._mesh_axes, self._uneven_axes)
         values = {}
         for position, (name, block) in enumerate(zip(flat.inputs, self._blocks)):
             values[name] = self._given(("argument", position, name.aval.shape), name.aval, block)

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 import jaxshim
 from jaxshim import uneven
 from jaxshim.patches._jaxprs import equations
-from support import LINE, MESH, assert_close, since
+from support import LINE, MESH, assert_close, since, sums_inside
 
 V = np.array([1.5, 0.2, 3.0, 0.7, 2.1], "float32")
 TILES = [V[:2], V[2:4], V[4:], V[:0]]
@@ -115,6 +115,19 @@ def test_custom_rule_that_knows_the_tiles_length():
     assert_close(got, sum(len(tile) * tile.sum() for tile in TILES))
 
 
+def sums_its_cotangent(a):
+    same = jax.custom_vjp(lambda a: a)
+    same.defvjp(lambda a: (a, None), lambda _, g: (jaxshim.pvary(lax.psum(g, "i"), "i"),))
+    return same(jaxshim.pvary(a, "i"))
+
+
+def test_collective_in_a_backward_rule_stays_outside_the_switch():
+    f = over_line(lambda v, w: jaxshim.pvary(v, "i") * sums_its_cotangent(w), in_specs=(P("i"), P()))
+    slope = jax.grad(lambda w: f(V, w).sum())
+    assert not sums_inside("cond", jax.make_jaxpr(slope)(1.0))
+    assert_close(slope(1.0), 4 * V.sum())  # The rule sums, and then the cast before it does.
+
+
 def test_keys_integers_and_arguments_of_different_lengths():
     keys = jax.random.split(jax.random.key(0), 5)
     f = over_line(lambda k, n: (jax.vmap(jax.random.uniform)(k) + n.sum(), n > 0), (P("i"), P("i")))
@@ -139,7 +152,7 @@ def test_effects_happen_once_on_each_device():
     assert sorted(seen) == [0, 1, 2, 2]
 
 
-@since("0.7")
+@since("0.7.1")
 def test_explicit_mesh():
     mesh = jax.make_mesh((4,), ("i",), axis_types=(jax.sharding.AxisType.Explicit,))
     f = uneven.shard_map(lambda v: v[::-1], mesh=mesh, in_specs=P("i"), out_specs=P("i"))
@@ -156,6 +169,7 @@ def test_explicit_mesh():
         (lambda v: lax.psum(v, "i"), P("i"), "cannot place the psum"),
         (lambda v: lax.all_gather(v, "i").sum(0), P("i"), "cannot place the all_gather"),
         (lambda v: lax.scan(lambda c, a: (c, lax.psum(a, "i")), 0, v)[1], P("i"), "collective inside the scan"),
+        (sums_its_cotangent, P("i"), "collective inside the custom_vjp"),
         (lambda v: v * (lax.psum(v.sum(), "i") if len(v) else 1), P("i"), "same collectives"),
         (lambda v: v.max()[None], P("i"), r"empty tile of device \{'i': 3\}.*\(0,\)"),
         (lambda v: v.sum(), P(), "require replication"),
