@@ -18,6 +18,8 @@ from jaxshim._errors import TargetError, warn
 
 Undo = Callable[[], None]
 Edit = Callable[[], Undo]
+_Switch = list[bool]
+"""On until it is cleared. wrapt tests it on every call, and a list's truth costs no Python frame."""
 Wrapper = Callable[..., Any]
 """Called with the original function (bound, for a method), and then with the caller's arguments."""
 
@@ -113,7 +115,7 @@ def when_imported(module: str, edit: Edit) -> Edit:
     """Put off an edit to a module that is slow to import, and that most programs never do import."""
 
     def apply() -> Undo:
-        undo, switch = contextlib.ExitStack(), _Switch()
+        undo, switch = contextlib.ExitStack(), [True]
 
         def on_import(_: Any) -> None:
             try:
@@ -122,7 +124,7 @@ def when_imported(module: str, edit: Edit) -> Edit:
             except TargetError as error:  # The user's import must survive.
                 warn(f"jaxshim leaves {module} unpatched: {error}")
 
-        undo.callback(setattr, switch, "on", False)
+        undo.callback(switch.clear)
         wrapt.register_post_import_hook(on_import, module)
         return undo.close
 
@@ -136,19 +138,12 @@ def _swap(view: Any, key: Any, value: Any, put: Callable[[Any, Any], None], remo
     return lambda: restore() if view.get(key) is value else None
 
 
-class _Switch:
-    on = True
-
-    def __bool__(self) -> bool:
-        return self.on
-
-
 def _wrapped(function: Any, wrapper: Wrapper, switch: _Switch) -> Any:
     def call(wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # Called through its class, a method would come as a proxy with no `__self__`.
         return wrapper(wrapped if instance is None else function.__get__(instance), *args, **kwargs)
 
-    return wrapt.FunctionWrapper(function, call, enabled=switch)
+    return wrapt.FunctionWrapper(function, call, enabled=switch)  # type: ignore[arg-type]
 
 
 _undone: dict[int, Any] = {}
@@ -157,12 +152,12 @@ _undone: dict[int, Any] = {}
 
 def _layer(owner: Any, name: str, build: Callable[[Any, _Switch], Any]) -> Undo:
     """Put a proxy over an attribute. Once undone it is inert, even if others have wrapped it."""
-    switch = _Switch()
+    switch = [True]
     layer = build(getattr(owner, name), switch)
     setattr(owner, name, layer)
 
     def undo() -> None:
-        switch.on = False
+        switch.clear()
         _undone[id(layer)] = layer
         while id(top := getattr(owner, "__dict__", {}).get(name) or getattr(owner, name)) in _undone:
             setattr(owner, name, _undone.pop(id(top)).__wrapped__)

@@ -55,9 +55,10 @@ def join_tiles(mesh: Any, spec: Any, sizes: Sequence[Sequence[int]], array: Any)
 def _whole_along(dimensions: Sequence[int], mesh: Any, spec: Any, array: Any) -> Any:
     """Keep the unpadded array from being split unevenly, where that cannot be done rightly.
 
-    An explicit mesh refuses it, and before JAX 0.8 XLA's partitioner can miscompute such an array.
+    An explicit mesh refuses it. Before JAX 0.8 XLA's partitioner can miscompute such an array, and
+    before 0.10 it can give one a sharding that JAX cannot name.
     """
-    if not dimensions or is_at_least("0.8") and not _is_explicit(mesh):
+    if not dimensions or is_at_least("0.10") and not _is_explicit(mesh):
         return array
     whole = jax.sharding.PartitionSpec(*[None if n in dimensions else entry for n, entry in enumerate(spec)])
     return _placed(array, mesh, whole)

@@ -68,8 +68,18 @@ def _needs_nothing(primitive: Any, operands: Sequence[Any], params: Params) -> b
     if not is_from_jax(primitive):
         return False
     if primitive.name == "jit":
-        return _retyping.input_axes(params["jaxpr"]) == tuple(map(axes_of, operands)) and not _takes_refs(operands)
+        return _is_typed_as_traced(opened(params["jaxpr"]).invars, operands)
     return primitive.name == "pvary" and not any(map(axes_of, operands)) and not _tracker.folds_constants()
+
+
+def _is_typed_as_traced(inputs: Sequence[Any], operands: Sequence[Any]) -> bool:
+    for variable, operand in zip(inputs, operands):
+        aval = variable.aval
+        if type(aval) is not core.ShapedArray:
+            return False
+        if aval is not getattr(operand, "aval", None) and varying(aval) != axes_of(operand):
+            return False
+    return True
 
 
 @functools.lru_cache(maxsize=4096)
