@@ -52,3 +52,17 @@ def test_with_the_check_off_nothing_changes():
     patched = trace()
     with jaxshim.disabled():
         assert trace() == patched
+
+
+@since("0.6")
+@pytest.mark.parametrize("row", [branch_and_loop, lambda v, w: jax.nn.relu(v * w)])
+def test_vmap_along_another_axis_of_the_mesh(row):
+    body = lambda v, w: (row(v, w), lax.psum(v.sum() * w, "i"), jnp.sin(w))
+    f = jaxshim.shard_map(body, mesh=MESH, in_specs=(P("i"), P()), out_specs=(P("i"), P(), P()))
+    plain = lambda x, w: (jnp.concatenate([row(v[None], w) for v in x]), x.sum() * w, jnp.sin(w))
+    flat = lambda f: lambda *args: jnp.concatenate([each.ravel() for each in f(*args)])
+    batched = lambda f, **options: flat(jax.vmap(f, (0, None), **options))
+    x = X.reshape(2, 2, 3)
+    assert_close(value_and_gradient(batched(f, spmd_axis_name="j"), x), value_and_gradient(batched(plain), x))
+    each = lambda f: jax.grad(lambda x, w: (flat(f)(x, w) ** 2).sum(), (0, 1))
+    assert_close(jax.jit(batched(each(f), spmd_axis_name="j"))(x, W), jax.jit(batched(each(plain)))(x, W))
