@@ -152,7 +152,7 @@ def test_effects_happen_once_on_each_device():
     assert sorted(seen) == [0, 1, 2, 2]
 
 
-@since("0.7.1")
+@since("0.7.2")
 def test_explicit_mesh():
     mesh = jax.make_mesh((4,), ("i",), axis_types=(jax.sharding.AxisType.Explicit,))
     f = uneven.shard_map(lambda v: v[::-1], mesh=mesh, in_specs=P("i"), out_specs=P("i"))
