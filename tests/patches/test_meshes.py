@@ -23,6 +23,13 @@ def value_and_gradient(f, x):
 
 
 @since("0.4.29")
+def test_scan_on_a_partly_manual_mesh():
+    body = lambda v, w: lax.scan(lambda c, _: (c + v * w[0], None), v, None, length=2)[0]
+    f = jaxshim.shard_map(body, mesh=MESH, in_specs=(P("i"), P()), out_specs=P("i"), axis_names={"i"})
+    assert_close(f(ROWS, W), ROWS * (1 + 2 * W[0]))
+
+
+@since("0.4.31")  # Earlier, XLA cannot compile a cond on such a mesh.
 def test_partly_manual_mesh():
     f = jaxshim.shard_map(branch_and_loop, mesh=MESH, in_specs=(P("i"), P()), out_specs=P("i"), axis_names={"i"})
     plain = lambda x, w: jnp.concatenate([branch_and_loop(row[None], w) for row in x])

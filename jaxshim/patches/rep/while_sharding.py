@@ -22,12 +22,10 @@ def lower(wrapped: Callable[..., Any], context: Any, *operands: Any, **params: A
         if not isinstance(aval, core.ShapedArray):
             return operand
         aval = core.physical_aval(aval)
-        # The partitioner stays free to split any dimension along the mesh's other axes.
-        free = set(range(aval.ndim)) if axes.manual_axes != set(axes.mesh.axis_names) else set()
-        sharding = pxla.manual_proto(aval, axes.manual_axes, axes.mesh)
-        return mlir.wrap_with_sharding_op(context, operand, aval, sharding, unspecified_dims=free)
+        return mlir.wrap_with_sharding_op(context, operand, aval, pxla.manual_proto(aval, axes.manual_axes, axes.mesh))
 
-    if getattr(axes, "manual_axes", None):
+    # On a partly manual mesh the marks cure nothing, and make XLA abort on loops that it can compile without them.
+    if getattr(axes, "manual_axes", None) and axes.manual_axes == set(axes.mesh.axis_names):
         operands = tuple(map(mark, operands, context.avals_in))
     return wrapped(context, *operands, **params)
 
