@@ -23,7 +23,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxshim
 
-ROUNDS = int(os.environ.get("ROUNDS", 15))
+ROUNDS = int(os.environ.get("ROUNDS", 30))
 
 
 def ratio(first, second, rounds=ROUNDS):
