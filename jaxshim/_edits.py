@@ -140,8 +140,10 @@ def _swap(view: Any, key: Any, value: Any, put: Callable[[Any, Any], None], remo
 
 def _wrapped(function: Any, wrapper: Wrapper, switch: _Switch) -> Any:
     def call(wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        # Called through its class, a method would come as a proxy with no `__self__`.
-        return wrapper(wrapped if instance is None else function.__get__(instance), *args, **kwargs)
+        # Called through its class, a method would come as a proxy with no `__self__`. And before
+        # wrapt 1.17, one that was bound already comes with an instance too.
+        is_ready = instance is None or wrapped is function
+        return wrapper(wrapped if is_ready else function.__get__(instance), *args, **kwargs)
 
     return wrapt.FunctionWrapper(function, call, enabled=switch)  # type: ignore[arg-type]
 
