@@ -122,9 +122,6 @@ def _results(jaxpr: Any, mesh: Any, inputs: tuple[Axes, ...], rewrite: bool) -> 
 def _needs_rewrite(jaxpr: Any) -> bool:
     """Check rules cannot see effects, and those that a library registered may insist on casts."""
     return any(
-        eqn.primitive in shard_map._check_rules
-        and not _primitives.is_from_jax(eqn.primitive)
-        or eqn.primitive not in shard_map._check_rules
-        and eqn.effects
+        not _primitives.is_from_jax(eqn.primitive) if eqn.primitive in shard_map._check_rules else eqn.effects
         for eqn in equations(jaxpr)
     )
