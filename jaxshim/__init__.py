@@ -1,15 +1,12 @@
 """Make `shard_map` right with its replication check on. Importing this package patches JAX."""
 
 import importlib as _importlib
+import sys as _sys
 import typing as _typing
 
-from jaxshim._catalogue import ENGINE as _ENGINE
-from jaxshim._compat import axis_size, shard_map
-from jaxshim._engine import Status
-from jaxshim._errors import PatchError, PatchWarning
-from jaxshim._varying import declare_primitive, pvary
+from jaxshim._engine import copies as _copies
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "PatchError",
     "PatchWarning",
@@ -26,12 +23,19 @@ __all__ = [
     "uneven",
 ]
 
-apply = _ENGINE.apply
-disabled = _ENGINE.disabled
-require = _ENGINE.require
-status = _ENGINE.status
-undo = _ENGINE.undo
+if _copies.is_first(_sys.modules[__name__]):
+    from jaxshim._api import axis_size, declare_primitive, pvary, shard_map
+    from jaxshim._catalogue import ENGINE as _ENGINE
+    from jaxshim._engine.engine import Status
+    from jaxshim._engine.errors import PatchError, PatchWarning
 
+    apply = _ENGINE.apply
+    disabled = _ENGINE.disabled
+    require = _ENGINE.require
+    status = _ENGINE.status
+    undo = _ENGINE.undo
+
+    _ENGINE.activate()
 
 if _typing.TYPE_CHECKING:
     from jaxshim import uneven
@@ -42,6 +46,3 @@ else:
         if name == "uneven":
             return _importlib.import_module("jaxshim.uneven")
         raise AttributeError(f"module 'jaxshim' has no attribute {name!r}")
-
-
-_ENGINE.activate()

@@ -1,17 +1,19 @@
-"""The command line: `python -m jaxshim status`, `check` and `run`."""
+"""The command line: `python -m jaxshim status`, `check`, `run` and `audit`."""
 
 from __future__ import annotations
 
 import argparse
 import json
-import os
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
 
-from jaxshim import _checking
 from jaxshim._catalogue import ENGINE
-from jaxshim._errors import PatchError
+from jaxshim._cli.audit import audit
+from jaxshim._cli.check import check
+from jaxshim._cli.run import run
+from jaxshim._engine.errors import PatchError
+
+PROGRAM = "a script, or -m and a module; then its arguments"
 
 
 def status(as_json: bool) -> int:
@@ -26,23 +28,24 @@ def status(as_json: bool) -> int:
     return 0
 
 
-def run(arguments: Sequence[str]) -> NoReturn:
-    """Become the program, so that its signals and exit status need no passing on."""
-    startup = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_startup")
-    path = os.pathsep.join(filter(None, [startup, os.environ.get("PYTHONPATH")]))
-    os.execve(sys.executable, [sys.executable, *arguments], {**os.environ, "PYTHONPATH": path})
-
-
 def seconds(text: str) -> float:
     if not 0 < (value := float(text)) < float("inf"):
         raise argparse.ArgumentTypeError(f"must be a positive number of seconds, not {text}")
     return value
 
 
+def split_off_program(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """All from the program's name on belongs to the program, options included."""
+    own, rest = list(arguments[:1]), list(arguments[1:])
+    if own not in (["run"], ["audit"]) or rest[:1] in (["-h"], ["--help"]):
+        return list(arguments), []
+    if own == ["audit"] and rest[:1] and rest[0].partition("=")[0] == "--json":
+        count = 1 if "=" in rest[0] else 2
+        own, rest = own + rest[:count], rest[count:]
+    return own + ["program"] * bool(rest), rest
+
+
 def main(arguments: Sequence[str]) -> int:
-    # All that follows `run` belongs to the program, options included.
-    if len(arguments) > 1 and arguments[0] == "run" and arguments[1] not in ("-h", "--help"):
-        run(arguments[1:])
     parser = argparse.ArgumentParser("python -m jaxshim", description="Make shard_map right with its check on.")
     commands = parser.add_subparsers(dest="command", required=True)
     status_parser = commands.add_parser("status", help="show each patch, its state and the reason")
@@ -51,11 +54,19 @@ def main(arguments: Sequence[str]) -> int:
     check_parser.add_argument("names", nargs="*", help="the patches to check (default: all)")
     check_parser.add_argument("--timeout", type=seconds, default=120.0, help="seconds for each probe (default: 120)")
     run_parser = commands.add_parser("run", help="run Python with jaxshim active in it and in its children")
-    run_parser.add_argument("program", help="a script, or -m and a module; then its arguments")
-    options = parser.parse_args(arguments)
+    run_parser.add_argument("program", help=PROGRAM)
+    audit_parser = commands.add_parser("audit", help="run a program, and report on each shard_map that it traces")
+    audit_parser.add_argument("--json", metavar="FILE", help="also write the report there")
+    audit_parser.add_argument("program", help=PROGRAM)
+    own, program = split_off_program(arguments)
+    options = parser.parse_args(own)
     try:
-        return status(options.json) if options.command == "status" else _checking.check(options.names, options.timeout)
-    except (PatchError, ValueError) as error:
+        if options.command == "run":
+            run(program)
+        if options.command == "audit":
+            return audit(program, options.json)
+        return status(options.json) if options.command == "status" else check(options.names, options.timeout)
+    except (PatchError, ValueError, OSError) as error:
         parser.exit(2, f"{parser.prog}: {error}\n")
 
 

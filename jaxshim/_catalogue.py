@@ -1,4 +1,4 @@
-"""The one engine, holding the PATCH of every public module under `jaxshim.patches`."""
+"""The one engine, holding the PATCH of every module in `jaxshim.patches`."""
 
 from __future__ import annotations
 
@@ -6,10 +6,8 @@ import importlib
 import pkgutil
 
 from jaxshim import patches
-from jaxshim._engine import Engine
+from jaxshim._engine.engine import Engine
 
 ENGINE = Engine(
-    importlib.import_module(module.name).PATCH
-    for module in pkgutil.walk_packages(patches.__path__, "jaxshim.patches.")
-    if not module.ispkg and "._" not in module.name
+    importlib.import_module(module.name).PATCH for module in pkgutil.iter_modules(patches.__path__, "jaxshim.patches.")
 )

@@ -1,1 +1,1 @@
-"""The patches, a public module each. Only this package knows private names of JAX and chex."""
+"""The patches: a file for each toggle, named after it, and imported by nothing else."""

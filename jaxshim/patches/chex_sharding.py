@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from jaxshim._edits import Edit, uses, wrap, wrap_inside
-from jaxshim._lazy import lazy
-from jaxshim._patch import Patch, Releases
-from jaxshim.patches._probing import data, jax, np
+from jaxshim._engine.edits import Edit, wrap, wrap_inside
+from jaxshim._engine.patch import Patch, Releases
+from jaxshim._jax.names import Names
+from jaxshim._jax.releases import EVERY, jax, lazy
+from jaxshim._probing import (
+    data,
+    mesh_of,
+    spec,
+)
+
+if TYPE_CHECKING:
+    pass
+
 
 MODULE = "chex._src.asserts"
 INTERNAL = "chex._src.asserts_internal"
 ASSERTS = ("assert_tree_is_on_host", "assert_tree_is_on_device", "assert_tree_is_sharded")
 
 chex = lazy("chex")
-internal = lazy(INTERNAL)
+internal = Names(format_path=f"{INTERNAL}:format_tree_path", convert_path=f"{INTERNAL}:convert_jax_path_to_dm_path")
 
 
 def is_sharded(leaf: Any) -> bool:
@@ -31,14 +40,14 @@ def is_replica_set(sharding: Any) -> bool:
     return type(sharding).__name__ == "PmapSharding" or axes in (("_device_put_replicated",), ("_device_put_sharded",))
 
 
-def name_shardings(wrapped: Callable[..., None], tree: Any, **options: Any) -> None:
+def name_shardings(wrapped: Callable[..., None], tree: Any, *args: Any, **options: Any) -> None:
     try:
-        wrapped(tree, **options)
+        wrapped(tree, *args, **options)
     except AssertionError as error:
         lines = str(error).split("\n")
         for path, leaf in jax.tree_util.tree_flatten_with_path(tree)[0]:
             if is_sharded(leaf):
-                start = f"Tree leaf '{internal.format_tree_path(internal.convert_jax_path_to_dm_path(path))}' "
+                start = f"Tree leaf '{internal.format_path(internal.convert_path(path))}' "
                 lines = [
                     f"{line} Its sharding is {leaf.sharding}." if line.startswith(start) else line for line in lines
                 ]
@@ -48,15 +57,15 @@ def name_shardings(wrapped: Callable[..., None], tree: Any, **options: Any) -> N
 
 def edits() -> list[Edit]:
     return [
-        uses(f"{INTERNAL}:format_tree_path", f"{INTERNAL}:convert_jax_path_to_dm_path"),
-        wrap(f"{MODULE}:_check_sharding", lambda _, leaf: is_sharded(leaf)),
-        *(wrap_inside(f"{MODULE}:{name}", name_shardings, takes=("tree",)) for name in ASSERTS),
+        internal,
+        wrap(f"{MODULE}:_check_sharding", lambda _, leaf, /: is_sharded(leaf)),
+        *(wrap_inside(f"{MODULE}:{name}", name_shardings) for name in ASSERTS),
     ]
 
 
 def probe() -> None:
     devices = jax.devices()[:4]
-    sharding = jax.sharding.NamedSharding(jax.sharding.Mesh(np.array(devices), ("i",)), jax.sharding.PartitionSpec("i"))
+    sharding = jax.sharding.NamedSharding(mesh_of(i=4), spec("i"))
     leaf = jax.device_put(data(), sharding)
     chex.assert_tree_is_sharded(leaf, devices=devices)
     try:
@@ -67,11 +76,14 @@ def probe() -> None:
     raise AssertionError("the message about a sharded leaf does not name its sharding")
 
 
+
+
 PATCH = Patch(
     name="chex-sharding",
     summary="chex.assert_tree_is_sharded, assert_tree_is_on_device and assert_tree_is_on_host",
     symptom="\"module 'jax.sharding' has no attribute 'PmapSharding'\", or a sharded leaf misjudged or misnamed",
-    requires={"jax": Releases("0.4.26"), "chex": Releases("0.1.86")},
+    requires={"jax": EVERY, "chex": Releases("0.1.86")},
     edits=edits,
     probe=probe,
+    fails_with='PmapSharding|does not name its sharding|not sharded',
 )

@@ -1,79 +1,75 @@
-"""psum of a Python number, such as a tile's length, inside uneven.shard_map.
+"""What uneven.shard_map needs of JAX. Its hooks, in `uneven/_watching.py`, are in place only while it traces.
 
-JAX takes such a number to be the same on every device, and just multiplies it by their count.
-A call whose number turns out to differ from tile to tile is traced again, as a real sum.
+A derivative rule that cannot be traced beforehand may bring a collective into one of its switches. That
+would hang, so it is refused when it is lowered.
 """
 
 from __future__ import annotations
 
-import collections
-import contextvars
-import traceback
-from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import Any, NamedTuple, TypeVar
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
-from jaxshim._edits import shadow
-from jaxshim._lazy import lazy
-from jaxshim._patch import Patch, Releases
-from jaxshim.patches._context import setting
-from jaxshim.patches._jaxprs import core
-from jaxshim.patches._probing import data, expect, jax, jnp, lax, np
+from jaxshim._engine.edits import Edit, entry, wrap_entry
+from jaxshim._engine.patch import Patch
+from jaxshim._jax.jaxprs import (
+    equations,
+)
+from jaxshim._jax.marks import current_marks, line_of
+from jaxshim._jax.names import Names, jx, watched
+from jaxshim._jax.releases import EVERY, jnp, lax, lazy
+from jaxshim._probing import (
+    data,
+    expect,
+    mesh_of,
+    spec,
+)
+from jaxshim._rules import primitives
+from jaxshim._rules.branches import Apart
 
-Result = TypeVar("Result")
-
-
-class _Watch(NamedTuple):
-    staged: Collection[Hashable]
-    """The calls whose operands are made tracers. A call is known by its Python stack."""
-    seen: dict[Hashable, list[Any]]
-
-
-_watch: contextvars.ContextVar[_Watch | None] = contextvars.ContextVar("watch", default=None)
-
-
-def trace_each(traces: Sequence[Callable[[], Result]]) -> list[Result]:
-    staged: set[Hashable] = set()
-    while True:
-        results, watches = [], [_Watch(staged, collections.defaultdict(list)) for _ in traces]
-        for trace, watch in zip(traces, watches):
-            with setting(_watch, watch):
-                results.append(trace())
-        calls = {call for watch in watches for call in watch.seen}
-        if staged - calls:
-            raise ValueError("A psum of a number that depends on the tile cannot be inside jit. Pass it an array.")
-        differing = {call for call in calls if len({tuple(w.seen[call]) for w in watches if call in w.seen}) > 1}
-        if differing <= staged:
-            return results
-        staged |= differing
+if TYPE_CHECKING:
+    from jax._src.core import Jaxpr
 
 
-def flatten_operands(wrapped: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    leaves, structure = wrapped(*args, **kwargs)
-    watch = _watch.get()
-    if watch is None or any(isinstance(leaf, core.Tracer) for leaf in leaves):
-        return leaves, structure
-    call = tuple((frame.f_code, frame.f_lasti) for frame, _ in traceback.walk_stack(None) if _is_users(frame))
-    watch.seen[call].append(tuple(np.asarray(leaf).tobytes() for leaf in leaves))
-    return [lax.select(True, leaf, leaf) for leaf in leaves] if call in watch.staged else leaves, structure
+names = Names(lowerings="interpreters.mlir:_lowerings")
 
 
-def _is_users(frame: Any) -> bool:
-    return frame.f_globals.get("__name__", "").partition(".")[0] not in ("jax", "jaxshim")
+def lower(wrapped: Callable[..., Any], *args: Any, branches: Sequence[Jaxpr], **params: Any) -> Any:
+    for mark in current_marks(Apart):
+        for eqn in (eqn for branch in branches for eqn in equations(branch)):
+            if primitives.exchange_axes(eqn.primitive, eqn.params, mark.axes):
+                raise ValueError(
+                    f"uneven.shard_map cannot place the {eqn.primitive} at {line_of(eqn.source_info)} safely: a custom "
+                    "derivative applies it where the tiles differ. Call it outside that rule."
+                )
+    return wrapped(*args, branches=branches, **params)
+
+
+def guard(rule: Any) -> Any:
+    """From JAX 0.7, the table holds each rule in a record."""
+    return dataclasses.replace(rule, rule=functools.partial(lower, rule.rule))
+
+
+def edits() -> list[Edit]:
+    is_record = dataclasses.is_dataclass(rule := names.lowerings[jx.cond_p])
+    table = names.lowerings
+    return [jx, watched, entry(table, jx.cond_p, guard(rule)) if is_record else wrap_entry(table, jx.cond_p, lower)]
 
 
 def probe() -> None:
-    mesh, spec = jax.sharding.Mesh(np.array(jax.devices()[:4]), ("i",)), jax.sharding.PartitionSpec
-    options = {"mesh": mesh, "in_specs": spec("i"), "out_specs": spec()}
+    options = {"mesh": mesh_of(i=4), "in_specs": spec("i"), "out_specs": spec()}
     count = lazy("jaxshim.uneven").shard_map(lambda v: jnp.asarray(lax.psum(len(v), "i")), **options)
     expect(count(data()[:3]), 3)
 
 
 PATCH = Patch(
     name="constant-sums",
-    summary="psum of a tile's length inside uneven.shard_map; nothing else changes",
+    summary="psum of a tile's length, pmean and all_gather inside uneven.shard_map; nothing else changes",
     symptom="uneven.shard_map refuses to run, since JAX would take psum(len(v)) for len(v) times the device count",
-    requires={"jax": Releases("0.4.26")},
+    requires={"jax": EVERY},
     needs=("cond-rule", "cond-axes"),
-    edits=lambda: [shadow("jax._src.lax.parallel:tree_util", tree_flatten=flatten_operands)],
+    edits=edits,
     probe=probe,
+    fails_with='PatchError',
 )

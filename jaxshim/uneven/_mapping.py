@@ -2,141 +2,131 @@
 
 from __future__ import annotations
 
+import collections
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import TYPE_CHECKING, Any
 
-from jaxshim import _compat
+from jaxshim import _api
+from jaxshim._api import Specs
 from jaxshim._catalogue import ENGINE
-from jaxshim._lazy import lazy
-from jaxshim.patches import constant_sums
-from jaxshim.uneven._padding import crop, join_tiles, pad_to_divide, padded_shape
-from jaxshim.uneven._running import Runner, differing
-from jaxshim.uneven._steps import Graph
-from jaxshim.uneven._tiling import Tiling, axes_by_dimension, tile_count
+from jaxshim._jax.jaxprs import Value, as_axes, type_of
+from jaxshim._jax.names import jx
+from jaxshim._jax.releases import jax, jnp, lax
+from jaxshim._rules.bodies import CURRENT
+from jaxshim.uneven._comparing import Describer
+from jaxshim.uneven._layout import Layout
+from jaxshim.uneven._padding import join_tiles, pad_to_divide, padded_shape, placed_as_specified
+from jaxshim.uneven._running import Runner
+from jaxshim.uneven._steps import Input, Merged
+from jaxshim.uneven._tracing import Variants
 
-jax = lazy("jax")
-jnp = lazy("jax.numpy")
-np = lazy("numpy")
+if TYPE_CHECKING:
+    from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
-Shape = tuple[int, ...]
+_MOST_COMPILED = 32
+_NEEDED = ("cond-rule", "cond-axes", "constant-sums")
 
 
-def shard_map(f: Callable[..., Any] | None = None, *, mesh: Any, in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+def shard_map(
+    f: Callable[..., Any] | None = None,
+    *,
+    in_specs: Specs,
+    out_specs: Specs,
+    mesh: Mesh | AbstractMesh | None = None,
+    axis_names: Collection[Hashable] = frozenset(),
+) -> Callable[..., Any]:
     """As `jaxshim.shard_map`, for sizes that the mesh need not divide. Without `f`, a decorator.
 
     Each device's body sees its true tile, with no padding. A sharded result is the concatenation of
     what the devices return.
     """
+    options: dict[str, Any] = {"mesh": mesh, "axis_names": axis_names, "out_specs": out_specs}
     if f is None:
-        return functools.partial(shard_map, mesh=mesh, in_specs=in_specs, out_specs=out_specs)
-    plain = _compat.shard_map(f, mesh=mesh, in_specs=in_specs, out_specs=out_specs)
+        return functools.partial(shard_map, in_specs=in_specs, **options)
+    plain = _api.shard_map(f, in_specs=in_specs, **options)
+    compiled: collections.OrderedDict[Hashable, Callable[..., Any]] = collections.OrderedDict()
 
     @functools.wraps(f)
     def mapped(*args: Any) -> Any:
+        where = mesh or jx.get_abstract_mesh()
+        if not where.axis_names:
+            return plain(*args)  # JAX says that there is no mesh.
         leaves, structure = jax.tree_util.tree_flatten(args)
         specs = _spec_of_each_leaf("in_specs", tuple(in_specs) if isinstance(in_specs, list) else in_specs, args)
         positions = [n for n, spec in enumerate(specs) if spec is not None]
         arrays, specs = [leaves[n] for n in positions], [specs[n] for n in positions]
         shapes = list(map(jnp.shape, arrays))
-        if list(map(functools.partial(padded_shape, mesh), specs, shapes)) == shapes:
-            return plain(*args)
-        ENGINE.require("cond-rule", "cond-axes", "constant-sums")
 
-        def body(*tiles: Any) -> Any:
-            given = dict(zip(positions, tiles))
-            return f(*structure.unflatten([given.get(n, leaf) for n, leaf in enumerate(leaves)]))
+        def with_arrays(function: Callable[..., Any], *arrays: Value) -> Any:
+            given = dict(zip(positions, arrays))
+            return function(*structure.unflatten([given.get(n, leaf) for n, leaf in enumerate(leaves)]))
 
-        # The jit is made afresh, since `f` may read state that has changed since the last call.
-        return jax.jit(_Call(body, mesh, specs, shapes, out_specs).run)(*arrays)
+        if list(map(functools.partial(padded_shape, where), specs, shapes)) == shapes:
+            return with_arrays(plain, *map(functools.partial(placed_as_specified, where), specs, arrays))
+        ENGINE.require(*filter(ENGINE.patches.__contains__, _NEEDED))
+        manual = as_axes(axis_names) or set(where.axis_names) - set(getattr(where, "manual_axes", ()))
+        layout = Layout(where, {name: size for name, size in where.shape.items() if name in manual}, specs, shapes)
+        # The body is traced on every call, since it may read state that has changed. Compiling is what is saved.
+        call = _Call(functools.partial(with_arrays, f), layout, arrays, options)
+        key = call.key()
+        if key is None:
+            return jax.jit(call.run)(*arrays)
+        compiled[key] = run = compiled.pop(key, None) or jax.jit(call.run)
+        if len(compiled) > _MOST_COMPILED:
+            compiled.popitem(last=False)
+        return run(*arrays)
 
     return mapped
 
 
+def offset(tile: Value, axis_name: Hashable | tuple[Hashable, ...], dimension: int = 0) -> Value:
+    """Where a tile starts in the whole array, along a dimension that is split over these axes."""
+    lengths = lax.all_gather(jnp.full((), jnp.shape(tile)[dimension], "int32"), axis_name)
+    return jnp.where(jnp.arange(len(lengths)) < lax.axis_index(axis_name), lengths, 0).sum()
+
+
 class _Call:
-    def __init__(self, body: Any, mesh: Any, specs: Sequence[Any], shapes: Sequence[Shape], out_specs: Any) -> None:
-        self.body, self.mesh, self.specs, self.out_specs = body, mesh, specs, out_specs
-        self.grid = tuple(mesh.shape.values())
-        sizes = [self._sizes_at(spec, shape) for spec, shape in zip(specs, shapes)]
-        tiles = [tuple(tuple(int(at[device]) for at in each) for each in sizes) for device in np.ndindex(self.grid)]
-        self.variants = list(dict.fromkeys(tiles))
-        self.variant_at = np.reshape([self.variants.index(each) for each in tiles], self.grid)
-        self.result_sizes: list[tuple[Any, list[list[int]]]] = []
+    def __init__(self, body: Callable[..., Any], layout: Layout, arrays: Sequence[Value], options: dict[str, Any]) -> None:
+        self._layout, self._options = layout, {**options, "in_specs": tuple(layout.specs)}
 
-    def run(self, *arrays: Any) -> Any:
-        padded = [pad_to_divide(self.mesh, spec, array) for spec, array in zip(self.specs, arrays)]
-        mapped = _compat.shard_map(self.on_device, mesh=self.mesh, in_specs=tuple(self.specs), out_specs=self.out_specs)
-        results, structure = jax.tree_util.tree_flatten(mapped(*padded))
-        return structure.unflatten([join_tiles(self.mesh, *layout, x) for layout, x in zip(self.result_sizes, results)])
+        def trace_variants(*blocks: Value) -> None:
+            self._variants = Variants(body, layout, list(map(type_of, blocks)))
 
-    def on_device(self, *blocks: Any) -> Any:
-        traces = constant_sums.trace_each(
-            [functools.partial(self._trace, n, blocks) for n in range(len(self.variants))]
-        )
-        jaxprs, structs = zip(*traces)
-        kinds = [jax.tree_util.tree_map(lambda x: f"{x.dtype} of rank {x.ndim}", each) for each in structs]
+        inside = _api.shard_map(trace_variants, **{**self._options, "out_specs": None})
+        jax.make_jaxpr(lambda *arrays: inside(*self._padded(arrays)))(*arrays)
+        traced = self._variants.traced
+        kinds = [each.tree.unflatten([f"{x.dtype} of rank {x.ndim}" for x in each.jaxpr.out_avals]) for each in traced]
         for variant, kind in enumerate(kinds):
             if kind != kinds[0]:
-                raise ValueError(
-                    f"The body returns {kinds[0]} for the first tile, but {kind} for {self._name(variant)}."
-                )
-        specs = _spec_of_each_leaf("out_specs", self.out_specs, structs[0])
-        columns = zip(*(jax.tree_util.tree_leaves(each) for each in structs))
-        self.result_sizes = [
-            (spec, self._sizes_of_result(spec, [x.shape for x in column])) for spec, column in zip(specs, columns)
-        ]
-        graph = Graph(frozenset(self.mesh.axis_names), differing(self.mesh.axis_names, self.variant_at), blocks)
-        replicated = [np.prod(list(map(len, sizes))) < np.prod(self.grid) for _, sizes in self.result_sizes]
-        for jaxpr in jaxprs:
-            graph.add(jaxpr, replicated)
-        results = Runner(graph, self.mesh.axis_names, self.variant_at).run()
-        return jax.tree_util.tree_structure(structs[0]).unflatten(results)
+                raise ValueError(f"The body returns {kinds[0]} for the first tile, but {kind} for {layout.name(variant)}.")
+        specs = _spec_of_each_leaf("out_specs", options["out_specs"], kinds[0])
+        columns = zip(*([x.shape for x in each.jaxpr.out_avals] for each in traced))
+        self._result_sizes = [(spec, layout.sizes_of_result(spec, shapes)) for spec, shapes in zip(specs, columns)]
+        self._describe = Describer(self._variants.rules)
 
-    def _trace(self, variant: int, blocks: Sequence[Any]) -> Any:
-        tiles = list(map(crop, blocks, self.variants[variant]))
-        try:
-            return jax.make_jaxpr(lambda *args: self.body(*args), return_shape=True)(*tiles)
-        except Exception as error:
-            if variant == 0:  # A full tile is not the cause.
-                raise
-            raise ValueError(f"The body cannot handle {self._name(variant)}: {error}") from error
+    def key(self) -> Hashable:
+        """Equal for calls that compute alike. None if the body closes over a tracer."""
+        bodies = tuple((each.tree, self._describe.jaxpr(each.jaxpr)) for each in self._variants.traced)
+        layout, weights = self._layout, tuple(each.tobytes() for each in self._variants.weights.values())
+        return None if self._describe.has_tracers else (bodies, weights, layout.mesh, layout.variant_at.tobytes(), tuple(layout.specs))
 
-    def _name(self, variant: int) -> str:
-        device = dict(zip(self.mesh.axis_names, np.argwhere(self.variant_at == variant)[0].tolist()))
-        kind = "empty" if any(0 in shape for shape in self.variants[variant]) else "short"
-        return f"the {kind} tile of device {device}, whose arguments have shapes {list(self.variants[variant])}"
+    def run(self, *arrays: Value) -> Any:
+        results, structure = jax.tree_util.tree_flatten(_api.shard_map(self._on_device, **self._options)(*self._padded(arrays)))
+        return structure.unflatten([join_tiles(self._layout.mesh, *each, x) for each, x in zip(self._result_sizes, results)])
 
-    def _tile_at(self, axes: Sequence[Hashable]) -> Any:
-        """Each device's place along a dimension that is split over these axes."""
-        coordinates, place = dict(zip(self.mesh.axis_names, np.indices(self.grid))), np.zeros(self.grid, int)
-        for axis in axes:
-            place = place * self.mesh.shape[axis] + coordinates[axis]
-        return place
+    def _padded(self, arrays: Sequence[Value]) -> list[Value]:
+        return [pad_to_divide(self._layout.mesh, spec, array) for spec, array in zip(self._layout.specs, arrays)]
 
-    def _sizes_at(self, spec: Any, shape: Shape) -> list[Any]:
-        """For each dimension of an argument, each device's size."""
-        axes = axes_by_dimension(self.mesh, spec, len(shape))
-        is_split = any(tile_count(self.mesh, each) > 1 for each in axes)
-        sizes = Tiling.from_spec(shape, self.mesh, spec).sizes if is_split else [(size,) for size in shape]
-        return [np.take(each, self._tile_at(names)) for each, names in zip(sizes, axes)]
-
-    def _sizes_of_result(self, spec: Any, shapes: Sequence[Shape]) -> list[list[int]]:
-        """For each dimension of a result, each tile's size."""
-        found = []
-        for dimension, axes in enumerate(axes_by_dimension(self.mesh, spec, len(shapes[0]))):
-            size_at, tile_at = np.take([shape[dimension] for shape in shapes], self.variant_at), self._tile_at(axes)
-            sizes = np.zeros(tile_count(self.mesh, axes), int)
-            sizes[tile_at] = size_at
-            if (sizes[tile_at] != size_at).any():
-                raise ValueError(
-                    f"Results of shapes {sorted(set(shapes))} cannot be put together by {spec}: "
-                    f"their dimension {dimension} differs between devices that it is not split over."
-                )
-            found.append(sizes.tolist())
-        return found
+    def _on_device(self, *blocks: Value) -> Any:
+        jaxprs, inputs = [each.jaxpr for each in self._variants.traced], list(map(Input, range(len(blocks)), blocks))
+        if body := CURRENT.get():  # The links of the gradients in them hold only there.
+            body.rewritten += [(jaxpr, body.in_axes) for jaxpr in jaxprs]
+        merged = Merged(self._layout, self._variants, self._describe, jaxprs, [inputs] * len(jaxprs))
+        return self._variants.traced[0].tree.unflatten(Runner(merged).run())
 
 
-def _spec_of_each_leaf(name: str, specs: Any, tree: Any) -> list[Any]:
+def _spec_of_each_leaf(name: str, specs: Specs, tree: Any) -> list[PartitionSpec | None]:
     leaves, prefix = jax.tree_util.tree_flatten(specs, is_leaf=lambda spec: spec is None)
     try:
         subtrees = prefix.flatten_up_to(tree)

@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
-from jaxshim._compat import is_at_least
-from jaxshim._lazy import lazy
+from jaxshim._jax.jaxprs import Value
+from jaxshim._jax.releases import is_at_least, jax, lax, lazy
 from jaxshim.uneven._tiling import axes_by_dimension, tile_count
 
-jax = lazy("jax")
-lax = lazy("jax.lax")
+if TYPE_CHECKING:
+    from jax.sharding import Mesh, PartitionSpec
+    from jax.typing import DTypeLike
 
 
-def zeros(shape: Sequence[int], dtype: Any) -> Any:
+def zeros(shape: Sequence[int], dtype: DTypeLike) -> Value:
     return lax.full(tuple(shape), 0, dtype)
 
 
-def crop(array: Any, shape: Sequence[int]) -> Any:
+def crop(array: Value, shape: Sequence[int]) -> Value:
     return array if jax.numpy.shape(array) == tuple(shape) else lax.slice(array, [0] * len(shape), shape)
 
 
-def pad(array: Any, shape: Sequence[int]) -> Any:
+def pad(array: Value, shape: Sequence[int]) -> Value:
     if jax.numpy.shape(array) == tuple(shape):
         return array
     if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):  # XLA's pad cannot take keys.
@@ -31,28 +32,37 @@ def pad(array: Any, shape: Sequence[int]) -> Any:
     return lax.pad(array, zeros((), array.dtype), widths)
 
 
-def padded_shape(mesh: Any, spec: Any, shape: Sequence[int]) -> tuple[int, ...]:
+def padded_shape(mesh: Mesh, spec: PartitionSpec, shape: Sequence[int]) -> tuple[int, ...]:
     counts = [tile_count(mesh, axes) for axes in axes_by_dimension(mesh, spec, len(shape))]
     return tuple(size + -size % count for size, count in zip(shape, counts))
 
 
-def pad_to_divide(mesh: Any, spec: Any, array: Any) -> Any:
+def pad_to_divide(mesh: Mesh, spec: PartitionSpec, array: Value) -> Value:
     shape = padded_shape(mesh, spec, array.shape)
     ragged = [dimension for dimension, size in enumerate(array.shape) if size != shape[dimension]]
     array = _whole_along(ragged, mesh, spec, pad(array, shape))
-    return _placed(array, mesh, spec) if _is_explicit(mesh) else array
+    return placed_as_specified(mesh, spec, array)
 
 
-def join_tiles(mesh: Any, spec: Any, sizes: Sequence[Sequence[int]], array: Any) -> Any:
+def placed_as_specified(mesh: Mesh, spec: PartitionSpec, array: Value) -> Value:
+    """On an explicit mesh, shard_map refuses an argument that lies otherwise, as any NumPy array does."""
+    if not _is_explicit(mesh):
+        return array
+    now = axes_by_dimension(mesh, jax.typeof(array).sharding.spec, jax.numpy.ndim(array))
+    wanted = axes_by_dimension(mesh, spec, len(now))
+    return array if all(a[: len(b)] == b for a, b in zip(now, wanted)) and any(wanted) or now == wanted else _placed(array, mesh, spec)
+
+
+def join_tiles(mesh: Mesh, spec: PartitionSpec, sizes: Sequence[Sequence[int]], array: Value) -> Value:
     """Drop the padding from a result, given each tile's size along each dimension."""
     ragged = [dimension for dimension, each in enumerate(sizes) if len(set(each)) > 1]
     array = _whole_along(ragged, mesh, spec, array)
     for dimension in ragged:
-        array = _unpad(array, dimension, sizes[dimension])
+        array = unpad(array, dimension, sizes[dimension])
     return array
 
 
-def _whole_along(dimensions: Sequence[int], mesh: Any, spec: Any, array: Any) -> Any:
+def _whole_along(dimensions: Sequence[int], mesh: Mesh, spec: PartitionSpec, array: Value) -> Value:
     """Keep the unpadded array from being split unevenly, where that cannot be done rightly.
 
     An explicit mesh refuses it. Before JAX 0.8 XLA's partitioner can miscompute such an array, and
@@ -64,18 +74,18 @@ def _whole_along(dimensions: Sequence[int], mesh: Any, spec: Any, array: Any) ->
     return _placed(array, mesh, whole)
 
 
-def _placed(array: Any, mesh: Any, spec: Any) -> Any:
+def _placed(array: Value, mesh: Mesh, spec: PartitionSpec) -> Value:
     sharding = jax.sharding.NamedSharding(mesh, spec)
     if not _is_explicit(mesh):
         return lax.with_sharding_constraint(array, sharding)
     return (jax.sharding if is_at_least("0.7") else lazy("jax.experimental.shard")).reshard(array, sharding)
 
 
-def _is_explicit(mesh: Any) -> bool:
+def _is_explicit(mesh: Mesh) -> bool:
     return bool(getattr(mesh, "explicit_axes", ()))
 
 
-def _unpad(array: Any, dimension: int, sizes: Sequence[int]) -> Any:
+def unpad(array: Value, dimension: int, sizes: Sequence[int]) -> Value:
     """Keep the first `sizes[n]` entries of the nth equal part of a dimension."""
     width = array.shape[dimension] // len(sizes)
     if all(size == min(width, max(0, sum(sizes) - n * width)) for n, size in enumerate(sizes)):

@@ -1,4 +1,4 @@
-"""Run a merged graph on each device: shared steps and collectives directly, the rest in switches."""
+"""Run the merged steps on each device: shared steps and collectives directly, the rest in switches."""
 
 from __future__ import annotations
 
@@ -6,18 +6,26 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Collection, Hashable, Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, NoReturn
 
-from jaxshim._lazy import lazy
-from jaxshim.patches import _equations
-from jaxshim.patches._jaxprs import NO_AXES, Axes, union
+from jaxshim._jax import jaxprs
+from jaxshim._jax.holders import can_take_bodies, checkpoint_params, with_bodies
+from jaxshim._jax.jaxprs import NO_AXES, Axes, Value, is_array, jaxprs_in_params, scan_counts, union
+from jaxshim._jax.marks import line_of, marking
+from jaxshim._jax.names import jx
+from jaxshim._jax.releases import jnp, lax
+from jaxshim._rules import primitives
+from jaxshim._rules.branches import Apart
 from jaxshim.uneven._padding import crop, pad, zeros
-from jaxshim.uneven._steps import Graph, Step, Value
+from jaxshim.uneven._steps import Input, Item, Merged, Step
+from jaxshim.uneven._watching import weigh_p
 
-jnp = lazy("jax.numpy")
-lax = lazy("jax.lax")
-np = lazy("numpy")
+if TYPE_CHECKING:
+    from jax._src.core import AbstractValue, Jaxpr, JaxprEqn
+    from jax.typing import DTypeLike
+
+_RESHAPED = ("all_gather_dimension", "scatter_dimension", "split_axis", "concat_axis")
 
 
 @dataclasses.dataclass
@@ -25,10 +33,10 @@ class _Slot:
     """One result of a switch. Values that no device has both of can share it."""
 
     shape: tuple[int, ...]
-    dtype: Any
-    values: list[Value]
+    dtype: DTypeLike
+    values: list[Item]
 
-    def admits(self, value: Value) -> bool:
+    def admits(self, value: Item) -> bool:
         shape = value.aval.shape
         if value.aval.dtype != self.dtype or len(shape) != len(self.shape):
             return False
@@ -37,51 +45,89 @@ class _Slot:
 
 
 class Runner:
-    def __init__(self, graph: Graph, axis_names: Sequence[Hashable], variant_at: Any) -> None:
-        """`variant_at` has the mesh's shape, and holds each device's variant."""
-        self._programs, self._arrays = graph.programs, dict(graph.arrays)
-        self._axis_names, self._variant_at = axis_names, variant_at
-        self._axes: dict[Value, Axes] = {}
-        self._readers: dict[Value, set[Step | None]] = collections.defaultdict(set)
+    def __init__(self, merged: Merged) -> None:
+        self._merged, self._layout, self._programs, self._arrays = merged, merged.layout, merged.programs, dict(merged.arrays)
+        self._axes: dict[Item, Axes] = {}
+        self._readers: dict[Item, set[Step | None]] = collections.defaultdict(set)
         for program in self._programs:
-            for step in [*(step for stage in program.stages for step in stage), *(s for _, s in program.collectives)]:
+            for step in [*(step for stage in program.stages for step in stage), *program.collectives]:
                 for value in step.operands:
                     self._readers[value].add(step)
             for value in program.results:
                 self._readers[value].add(None)
 
-    def run(self) -> list[Any]:
+    def run(self) -> list[Value]:
         """Each result, padded to the largest shape that it has on any device."""
         self._check_collectives()
         for number, stage in enumerate(zip(*(program.stages for program in self._programs))):
             if number:
-                self._run_collective([program.collectives[number - 1][1] for program in self._programs])
+                self._run_collective([program.collectives[number - 1] for program in self._programs])
             self._run_stage(list(dict.fromkeys(step for steps in stage for step in steps)))
-        return [self._merged(values) for values in zip(*(program.results for program in self._programs))]
+        return [self._joined(values) for values in zip(*(program.results for program in self._programs))]
 
     def _check_collectives(self) -> None:
-        sequences = [[step.eqn.primitive.name for _, step in program.collectives] for program in self._programs]
+        sequences = [[step.eqn.primitive.name for step in program.collectives] for program in self._programs]
         if any(sequence != sequences[0] for sequence in sequences):
             raise ValueError(f"Every device must reach the same collectives, but the tiles lead to {sequences}.")
-        for column in zip(*(program.collectives for program in self._programs)):
-            operations, steps = zip(*column)
-            eqn = steps[0].eqn
-            shapes = [tuple(value.aval.shape for value in step.operands) for step in steps]
-            dtypes = {tuple(value.aval.dtype for value in step.operands) for step in steps}
-            reduced = _equations.reduced_elementwise(eqn)
-            differing = self._differing([shapes.index(each) for each in shapes])
-            if len(set(operations)) > 1 or len(dtypes) > 1 or differing and (not reduced or differing & reduced):
-                raise ValueError(
-                    f"uneven.shard_map cannot place {_equations.describe_collective(eqn)} safely: it depends on the "
-                    f"tile, with operands of shapes {sorted(set(shapes))}. Call collectives at the top level of the "
-                    "body, on values whose shape is the same for every tile, as in psum(v.sum(), axis)."
-                )
 
     def _run_collective(self, steps: Sequence[Step]) -> None:
-        operands = [self._merged(values) for values in zip(*(step.operands for step in steps))]
-        results = _equations.evaluate(steps[0].eqn, operands)
+        eqn, is_alike = steps[0].eqn, len({step.operation for step in steps}) == 1
+        weights = self._merged.variants.weights
+        has_weights = any(each.primitive is weigh_p() and each.params["site"] in weights for each in jaxprs.within(eqn))
+        if eqn.primitive is weigh_p():
+            (operand,) = self._operands(steps)
+            results = [self._weighed(operand, eqn) if has_weights else operand]
+        elif can_take_bodies(eqn) or eqn.primitive is jx.while_p:
+            results = self._run_holder(steps)
+        elif is_alike and not has_weights and self._passes_padding(steps):
+            results = jaxprs.evaluate(eqn, self._operands(steps))
+        else:
+            _refuse(steps)
         for step in steps:
             self._arrays.update(zip(step.results, results))
+
+    def _operands(self, steps: Sequence[Step]) -> list[Value]:
+        return [self._joined(items) for items in zip(*(step.operands for step in steps))]
+
+    def _weighed(self, operand: Value, eqn: JaxprEqn) -> Value:
+        with jaxprs.at(eqn):
+            weight = self._layout.own_entry(self._merged.variants.weights[eqn.params["site"]]).astype(operand.dtype)
+            return jnp.where(weight != 0, operand, 0) * weight
+
+    def _passes_padding(self, steps: Sequence[Step]) -> bool:
+        """Whether devices that exchange values hold the same shapes, and padding stays at the far end."""
+        eqn, types = steps[0].eqn, [[(item.aval.shape, item.aval.dtype) for item in step.operands] for step in steps]
+        differing = self._differing([types.index(each) for each in types])
+        if not differing:
+            return True
+        columns = [list(zip(*column)) for column in zip(*types)]
+        padded = {n for shapes, _ in columns for n, sizes in enumerate(zip(*shapes)) if len(set(sizes)) > 1}
+        moved = {eqn.params[name] for name in _RESHAPED if name in eqn.params and eqn.params.get("tiled")}
+        is_positional = any(isinstance(axis, int) for axis in eqn.params.get("axes", ()))
+        is_plain = primitives.is_collective(eqn.primitive) and all(len(set(dtypes)) == 1 for _, dtypes in columns)
+        return is_plain and not (is_positional or padded & moved or primitives.exchange_axes(eqn.primitive, eqn.params, differing))
+
+    def _run_holder(self, steps: Sequence[Step]) -> Sequence[Value]:
+        """Cut each body at its collectives too. What it closes over may differ between variants, in number too."""
+        eqn = steps[0].eqn
+        forms = {(len(step.results), len(_bodies(step)), *map(step.eqn.params.get, ("length", "reverse"))) for step in steps}
+        counts = {len(step.operands) - _closed_over(step) for step in steps}
+        if len(forms) > 1 or len(counts) > 1:
+            _refuse(steps)
+        (count,), start = counts, _closed_over(steps[0])
+
+        def run_body(number: int, *args: Value) -> list[Value]:
+            passed = [Input(n, array) for n, array in enumerate(args[len(args) - count :])]
+            bodies = [_bodies(step)[number] for step in steps]
+            inputs = [[Input(item, self._arrays[item]) for item in items] + passed for _, items in bodies]
+            merged = self._merged
+            return Runner(Merged(self._layout, merged.variants, merged.describe, [jaxpr for jaxpr, _ in bodies], inputs)).run()
+
+        operands = [self._arrays[item] for item in steps[0].operands[:start]]
+        operands += [self._joined(items) for items in zip(*(step.operands[_closed_over(step) :] for step in steps))]
+        if eqn.primitive is jx.cond_p:
+            operands[0] = self._joined([step.operands[0] for step in steps])
+        return with_bodies(eqn, [functools.partial(run_body, n) for n in range(len(_bodies(steps[0])))], operands)
 
     def _run_stage(self, steps: Sequence[Step]) -> None:
         groups: dict[Axes, list[Step]] = collections.defaultdict(list)
@@ -103,30 +149,33 @@ class Runner:
         work = [tuple(step for step in steps if n in step.variants) for n in range(len(self._programs))]
         branches = list(dict.fromkeys(work))
 
-        def branch(steps: Sequence[Step]) -> list[Any]:
+        def branch(steps: Sequence[Step]) -> list[Value]:
             arrays = self._evaluated(steps)
             found = [[arrays[value] for value in slot.values if value in arrays] for slot in slots]
             return [pad(x[0], slot.shape) if x else zeros(slot.shape, slot.dtype) for x, slot in zip(found, slots)]
 
-        index = self._on_device([branches.index(each) for each in work])
-        for slot, array in zip(slots, lax.switch(index, [functools.partial(branch, each) for each in branches])):
+        choices = [branches.index(each) for each in work]
+        index = self._on_device(choices)
+        with marking(Apart(self._differing(choices))):
+            results = lax.switch(index, [functools.partial(branch, each) for each in branches])
+        for slot, array in zip(slots, results):
             self._arrays.update(dict.fromkeys(slot.values, array))
 
-    def _evaluated(self, steps: Sequence[Step]) -> dict[Value, Any]:
-        arrays: dict[Value, Any] = {}
+    def _evaluated(self, steps: Sequence[Step]) -> dict[Item, Value]:
+        arrays: dict[Item, Value] = {}
         for step in steps:
-            if not step.has_effects and all(_is_empty(value.aval) for value in step.results):
+            if step.gives_zeros or not step.has_effects and all(_is_empty(value.aval) for value in step.results):
                 # There is nothing to compute, and some of JAX's derivatives fail on empty arrays.
                 arrays.update((value, zeros(value.aval.shape, value.aval.dtype)) for value in step.results)
                 continue
             operands = [arrays[value] if value in arrays else self._read(value) for value in step.operands]
-            arrays.update(zip(step.results, _equations.evaluate(step.eqn, operands)))
+            arrays.update(zip(step.results, jaxprs.evaluate(step.eqn, operands)))
         return arrays
 
-    def _read(self, value: Value) -> Any:
+    def _read(self, value: Item) -> Value:
         return crop(self._arrays[value], value.aval.shape)
 
-    def _merged(self, values: Sequence[Value]) -> Any:
+    def _joined(self, values: Sequence[Item]) -> Value:
         """One array that holds, on each device, the value of that device's variant."""
         shape = tuple(map(max, zip(*(value.aval.shape for value in values))))
         arrays = {id(self._arrays[value]): self._arrays[value] for value in values}
@@ -139,28 +188,50 @@ class Runner:
         return self._differing([variant in variants for variant in range(len(self._programs))])
 
     def _differing(self, by_variant: Sequence[int]) -> Axes:
-        return differing(self._axis_names, np.asarray(by_variant)[self._variant_at])
+        return self._layout.differing(self._layout.by_device(by_variant))
 
-    def _on_device(self, by_variant: Sequence[int]) -> Any:
-        """This device's entry. It varies along no more axes than the entries do."""
-        axes, table = self._differing(by_variant), np.asarray(by_variant, "int32")[self._variant_at]
-        table = table[tuple(slice(None) if name in axes else 0 for name in self._axis_names)]
-        return jnp.asarray(table)[tuple(lax.axis_index(name) for name in self._axis_names if name in axes)]
+    def _on_device(self, by_variant: Sequence[int]) -> Value:
+        return self._layout.own_entry(self._layout.by_device(by_variant).astype("int32"))
 
 
-def differing(axis_names: Sequence[Hashable], table: Any) -> Axes:
-    """The axes along which a table with the mesh's shape has different entries."""
-    return frozenset(name for n, name in enumerate(axis_names) if (table != table.take([0], n)).any())
+def _closed_over(step: Step) -> int:
+    """How many operands of a call, cond or loop are the same on every trip."""
+    params = step.eqn.params
+    if step.eqn.primitive is jx.while_p:
+        return params["cond_nconsts"] + params["body_nconsts"]
+    return scan_counts(params)[0] if step.eqn.primitive is jx.scan_p else len(step.operands)
 
 
-def _is_empty(aval: Any) -> bool:
-    return _equations.is_array(aval) and 0 in aval.shape
+def _bodies(step: Step) -> list[tuple[Jaxpr, Sequence[Item]]]:
+    """Each jaxpr that it holds, with what that closes over."""
+    params, items = step.eqn.params, step.operands[: _closed_over(step)]
+    if step.eqn.primitive is jx.while_p:
+        split = params["cond_nconsts"]
+        return [(params["body_jaxpr"], items[split:]), (params["cond_jaxpr"], items[:split])]
+    if step.eqn.primitive is jx.cond_p:
+        return [(branch, items[1:]) for branch in params["branches"]]
+    return [((checkpoint_params(step.eqn) or params)["jaxpr"], items)]
 
 
-def _slots(values: Sequence[Value]) -> list[_Slot]:
+def _refuse(steps: Sequence[Step]) -> NoReturn:
+    eqn, shapes = steps[0].eqn, {tuple(item.aval.shape for item in step.operands) for step in steps}
+    name = eqn.primitive.name.removesuffix("_invariant")
+    what = f"the collective inside the {name}" if any(True for _ in jaxprs_in_params(eqn.params)) else f"the {name}"
+    raise ValueError(
+        f"uneven.shard_map cannot place {what} at {line_of(eqn.source_info)} safely: it depends on the tile, with "
+        f"operands of shapes {sorted(shapes)}. Call collectives on values whose shape is the same for every tile, as in "
+        "psum(v.sum(), axis), and outside custom derivatives, solvers and loops over a tile's rows."
+    )
+
+
+def _is_empty(aval: AbstractValue) -> bool:
+    return is_array(aval) and 0 in aval.shape
+
+
+def _slots(values: Sequence[Item]) -> list[_Slot]:
     slots: list[_Slot] = []
     for value in values:
-        if not _equations.is_array(value.aval):
+        if not is_array(value.aval):
             raise ValueError(f"uneven.shard_map cannot keep a {value.aval} across a collective. Read it beforehand.")
         if slot := next((slot for slot in slots if slot.admits(value)), None):
             slot.shape = tuple(map(max, slot.shape, value.aval.shape))

@@ -1,4 +1,4 @@
-"""Merge the body's jaxprs, one for each variant of tile shapes, into one graph.
+"""Merge the body's jaxprs, one for each variant of tile shapes, into one list of steps.
 
 Work that several variants do alike becomes a single step. So what all devices compute alike can
 run outside any switch, and stay replicated.
@@ -8,93 +8,124 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from jaxshim.patches import _equations
-from jaxshim.patches._comparing import Describer
-from jaxshim.patches._equations import Equation
-from jaxshim.patches._jaxprs import Axes
+from jaxshim._jax.holders import is_plain_call
+from jaxshim._jax.jaxprs import Value, is_jaxpr, is_variable, opened
+from jaxshim._jax.names import jx
+from jaxshim._rules import primitives
+from jaxshim.uneven._comparing import Describer
+from jaxshim.uneven._layout import Layout
+from jaxshim.uneven._tracing import Variants
+from jaxshim.uneven._watching import constant_p, weigh_p
+
+if TYPE_CHECKING:
+    from jax._src.core import AbstractValue, Atom, Jaxpr, JaxprEqn
+    from jax._src.source_info_util import NameStack
 
 
 @dataclasses.dataclass(eq=False)
-class Value:
-    aval: Any
+class Item:
+    """A value, which some of the variants have."""
+
+    aval: AbstractValue
     variants: set[int] = dataclasses.field(default_factory=set)
 
 
 @dataclasses.dataclass(eq=False)
 class Step:
-    eqn: Any
-    operands: Sequence[Value]
-    results: Sequence[Value]
+    eqn: JaxprEqn
+    operands: Sequence[Item]
+    results: Sequence[Item]
     variants: set[int] = dataclasses.field(default_factory=set)
     has_effects: bool = False
+    gives_zeros: bool = False
+    operation: Hashable = None
+    """For a collective, a key that is equal where the variants do the same."""
 
 
 class Program(NamedTuple):
-    """One variant. Each stage but the last is followed by a collective."""
+    """One variant. Each stage but the last is followed by a collective, or by a loop or call that holds one."""
 
-    stages: Sequence[Sequence[Step]]
-    collectives: Sequence[tuple[Hashable, Step]]
-    results: Sequence[Value]
+    stages: list[list[Step]]
+    collectives: list[Step]
+    results: list[Item]
 
 
-class Graph:
-    def __init__(self, mesh_axes: Axes, uneven_axes: Axes, blocks: Sequence[Any]) -> None:
+class Input(NamedTuple):
+    key: Hashable
+    """Equal where variants get the same array."""
+    array: Value
+    """It starts with the variant's entries."""
+
+
+class Merged:
+    def __init__(self, layout: Layout, variants: Variants, describe: Describer, jaxprs: Sequence[Jaxpr], inputs: Sequence[Sequence[Input]]) -> None:
+        self.layout, self.variants, self.describe = layout, variants, describe
         self.programs: list[Program] = []
-        self.arrays: dict[Value, Any] = {}
-        """An array that starts with each argument's or constant's entries."""
-        self._mesh_axes, self._uneven_axes, self._blocks = mesh_axes, uneven_axes, blocks
-        self._values: dict[Hashable, Value] = {}
+        self.arrays: dict[Item, Value] = {}
+        self._items: dict[Hashable, Item] = {}
         self._steps: dict[Hashable, Step] = {}
-        self._describe = Describer()
+        for jaxpr, given in zip(jaxprs, inputs):
+            self.programs.append(program := Program([[]], [], []))
+            items = [self._given((each.key, v.aval.shape), v.aval, each.array) for each, v in zip(given, opened(jaxpr).invars)]
+            program.results.extend(self._add_jaxpr(jaxpr, items, jx.NameStack()))
 
-    def add(self, jaxpr: Any, replicated: Sequence[bool]) -> None:
-        """Add the next variant. `replicated` marks the results that out_specs claims some replication for."""
-        variant, flat = len(self.programs), _equations.flatten(jaxpr, self._mesh_axes, self._uneven_axes)
-        values = {}
-        for position, (name, block) in enumerate(zip(flat.inputs, self._blocks)):
-            values[name] = self._given(("argument", position, name.aval.shape), name.aval, block)
-        for name, constant in flat.constants.items():
-            values[name] = self._given(self._describe.constant(constant, name.aval), name.aval, constant)
-        shared = _feeding(flat.equations, [name for name, flag in zip(flat.results, replicated) if flag])
-        stages: list[list[Step]] = [[]]
-        collectives: list[tuple[Hashable, Step]] = []
-        for position, equation in enumerate(flat.equations):
-            eqn, operands = equation.eqn, tuple(values[name] for name in equation.operands)
-            operation = self._describe.operation(eqn)
-            if equation.communicates:
-                keys = [("collective", len(stages), n, name.aval.shape) for n, name in enumerate(equation.results)]
-                step = Step(eqn, operands, [self._value(k, name.aval) for k, name in zip(keys, equation.results)])
-                collectives.append((operation, step))
-                stages.append([])
+    def _add_jaxpr(self, closed: Jaxpr, inputs: Sequence[Item], names: NameStack) -> list[Item]:
+        def constant(atom: Atom, value: Value) -> Item:
+            return self._given(self.describe.constant(value, atom.aval), atom.aval, value)
+
+        def read(atoms: Sequence[Atom]) -> list[Item]:
+            return [items[atom] if is_variable(atom) else constant(atom, atom.val) for atom in atoms]
+
+        jaxpr = opened(closed)
+        items = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(constant, jaxpr.constvars, getattr(closed, "consts", ())), *inputs]))
+        for eqn in jaxpr.eqns:
+            if eqn.primitive is constant_p():
+                continue
+            held, stack = self.variants.rules.within(eqn), names + eqn.source_info.name_stack
+            communicates = any(map(self._communicates, held))
+            is_special = any(each.primitive is constant_p() or id(each) in self.variants.empty_means for each in held)
+            # A call may also hold work that no tile's shape affects, beside other work.
+            has_parts = len(eqn.outvars) > 1 or any(primitives.has_backward_rule(each.primitive, each.params) for each in held)
+            if is_plain_call(eqn) and (communicates or is_special or has_parts):
+                body = next(value for value in eqn.params.values() if is_jaxpr(value))
+                results = self._add_jaxpr(body, read(eqn.invars), stack)
             else:
-                # Rules of custom derivatives cannot be compared, so each variant keeps its own if it can.
-                apart = equation.has_effects or equation.has_rules and position not in shared
-                key = (len(stages), operation, operands, (variant, position) if apart else None)
-                if key not in self._steps:
-                    results = [Value(name.aval) for name in equation.results]
-                    self._steps[key] = Step(eqn, operands, results, has_effects=equation.has_effects)
-                stages[-1].append(step := self._steps[key])
-            step.variants.add(variant)
-            values.update(zip(equation.results, step.results))
-        for value in values.values():
-            value.variants.add(variant)
-        self.programs.append(Program(stages, collectives, [values[name] for name in flat.results]))
+                results = self._add_step(eqn, read(eqn.invars), stack, communicates)
+            items.update(zip(eqn.outvars, results))
+        return read(jaxpr.outvars)
 
-    def _value(self, key: Hashable, aval: Any) -> Value:
-        return self._values.setdefault(key, Value(aval))
+    def _add_step(self, original: JaxprEqn, operands: Sequence[Item], names: NameStack, communicates: bool) -> Sequence[Item]:
+        variant, program = len(self.programs) - 1, self.programs[-1]
+        eqn = original.replace(source_info=original.source_info.replace(name_stack=names))
+        if communicates:
+            keys = [("collective", len(program.stages), n, getattr(v.aval, "shape", ())) for n, v in enumerate(eqn.outvars)]
+            step = Step(eqn, operands, [self._items.setdefault(k, Item(v.aval)) for k, v in zip(keys, eqn.outvars)])
+            step.operation = self.describe.operation(original)
+            program.collectives.append(step)
+            program.stages.append([])
+        else:
+            has_effects = any(not isinstance(e, jx.NamedAxisEffect) and e not in primitives.HARMLESS_EFFECTS for e in eqn.effects)
+            # Two calls of a rule see their cotangents apart, so only the nth of each variant's are merged.
+            key = (len(program.stages), self.describe.operation(original), tuple(operands), variant if has_effects else None)
+            while key in self._steps and variant in self._steps[key].variants:
+                key = (key,)
+            if key not in self._steps:
+                results = [Item(variable.aval) for variable in eqn.outvars]
+                self._steps[key] = Step(eqn, operands, results, set(), has_effects, id(original) in self.variants.empty_means)
+            program.stages[-1].append(step := self._steps[key])
+        for each in (step, *step.results):
+            each.variants.add(variant)
+        return step.results
 
-    def _given(self, key: Hashable, aval: Any, array: Any) -> Value:
-        self.arrays.setdefault(value := self._value(key, aval), array)
-        return value
+    def _communicates(self, eqn: JaxprEqn) -> bool:
+        if eqn.primitive is weigh_p():
+            return True
+        return bool(primitives.exchange_axes(eqn.primitive, eqn.params, frozenset(self.layout.sizes)))
 
-
-def _feeding(equations: Sequence[Equation], results: Sequence[Any]) -> set[int]:
-    """The positions of the equations that lead to these results, other than through a collective."""
-    needed, positions = set(results), set()
-    for position, equation in reversed(list(enumerate(equations))):
-        if not equation.communicates and needed.intersection(equation.results):
-            positions.add(position)
-            needed.update(equation.operands)
-    return positions
+    def _given(self, key: Hashable, aval: AbstractValue, array: Value) -> Item:
+        item = self._items.setdefault(key, Item(aval))
+        item.variants.add(len(self.programs) - 1)
+        self.arrays.setdefault(item, array)
+        return item

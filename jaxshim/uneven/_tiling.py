@@ -7,7 +7,10 @@ import itertools
 import math
 import operator
 from collections.abc import Hashable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from jax.sharding import Mesh, PartitionSpec
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -38,7 +41,7 @@ class Tiling:
         vars(self).update(shape=shape, tiles=tiles, tile_shape=tile_shape)
 
     @classmethod
-    def from_spec(cls, shape: Iterable[int], mesh: Any, spec: Any) -> Tiling:
+    def from_spec(cls, shape: Iterable[int], mesh: Mesh, spec: PartitionSpec) -> Tiling:
         """The tiling that a PartitionSpec gives on a mesh."""
         shape = _integers("shape", shape, least=0)
         return cls(shape, [tile_count(mesh, axes) for axes in axes_by_dimension(mesh, spec, len(shape))])
@@ -60,7 +63,7 @@ class Tiling:
         ]
 
 
-def axes_by_dimension(mesh: Any, spec: Any, rank: int) -> list[tuple[Hashable, ...]]:
+def axes_by_dimension(mesh: Mesh, spec: PartitionSpec, rank: int) -> list[tuple[Hashable, ...]]:
     entries = [() if entry is None else entry if isinstance(entry, tuple) else (entry,) for entry in spec]
     if len(entries) > rank:
         raise ValueError(f"{spec} has {len(entries)} entries, but the array has rank {rank}.")
@@ -70,7 +73,7 @@ def axes_by_dimension(mesh: Any, spec: Any, rank: int) -> list[tuple[Hashable, .
     return entries + [()] * (rank - len(entries))
 
 
-def tile_count(mesh: Any, axes: Iterable[Hashable]) -> int:
+def tile_count(mesh: Mesh, axes: Iterable[Hashable]) -> int:
     return math.prod(mesh.shape[axis] for axis in axes)
 
 

@@ -1,0 +1,1 @@
+"""JAX as jaxshim sees it: its private names, its version differences, and its jaxprs."""

@@ -1,0 +1,1 @@
+"""How jaxshim hooks `check_rep`, which rewrites the traced body before JAX 0.6."""

@@ -1,0 +1,1 @@
+"""Reasoning about jaxprs that holds for both of JAX's checks."""

@@ -1,0 +1,144 @@
+"""jaxshim's own primitives. Each passes its operand on, and matters only to types and gradients."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from jaxshim._jax import vma
+from jaxshim._jax.jaxprs import NO_AXES, Axes, Value, is_array, type_of
+from jaxshim._jax.names import jx
+from jaxshim._jax.releases import has_vma, jax, jnp, lax, np
+from jaxshim._rules.primitives import OWN
+
+if TYPE_CHECKING:
+    from jax._src.core import AbstractValue, Primitive
+
+NOTES_UNCHECKED_PVARY: list[bool] = []
+"""Not empty during an audit, which must see a pvary even where the check is off."""
+
+
+def identity(name: str, abstract_eval: Callable[..., Any], transpose: Callable[..., Any]) -> Primitive:
+    primitive = jx.Primitive(name)
+    primitive.def_impl(lambda value, *_, **__: value)
+    primitive.def_abstract_eval(abstract_eval)
+    jx.register_lowering(primitive, lambda _context, value, *_, **__: [value])
+    jx.batchers[primitive] = lambda args, dimensions, **params: (primitive.bind(*args, **params), dimensions[0])
+    jx.jvps[primitive] = functools.partial(_jvp, primitive)
+    jx.transposes[primitive] = transpose
+    OWN.add(primitive)
+    return primitive
+
+
+def _jvp(primitive: Primitive, primals: Sequence[Value], tangents: Sequence[Value], **params: Any) -> tuple[Any, Any]:
+    results = primitive.bind(*primals, **params)
+    if isinstance(tangents[0], jx.Zero):
+        return results, jax.tree_util.tree_map(lambda x: jx.Zero(vma.with_varying(tangents[0].aval, vma.axes_of(x))), results)
+    return results, primitive.bind(*map(jx.ad.instantiate_zeros, tangents), **params)
+
+
+def _retyping(name: str, retype: Callable[[Axes, Axes], Axes], transpose: Callable[[Value, Axes], Value]) -> Primitive:
+    """A primitive that changes the varying axes by its parameter `axes`."""
+
+    def abstract_eval(aval: AbstractValue, *, axes: Sequence[Hashable]) -> AbstractValue:
+        return vma.with_varying(aval, retype(vma.varying(aval), frozenset(axes))) if vma.is_checking() else aval
+
+    def pull_back(cotangent: Value, operand: Any, *, axes: Sequence[Hashable]) -> list[Value]:
+        return [jx.Zero(operand.aval) if isinstance(cotangent, jx.Zero) else transpose(cotangent, frozenset(axes))]
+
+    def check(mesh: Any, rep: set[Hashable] | None, *, axes: Sequence[Hashable]) -> set[Hashable]:
+        names = set(mesh.axis_names)
+        return names - retype(NO_AXES if rep is None else frozenset(names - rep), frozenset(axes))
+
+    primitive = identity(name, abstract_eval, pull_back)
+    if not has_vma():
+        jx.check_rules[primitive] = check
+        jx.rewrite_rules[primitive] = lambda mesh, reps, x, *, axes: ([primitive.bind(x, axes=axes)], [check(mesh, *reps, axes=axes)])
+    return primitive
+
+
+@functools.cache
+def pvary_later_p() -> Primitive:
+    """A pvary that the user asked for, where there is none to bind yet.
+
+    `check_rep` learns what varies only after tracing, and JAX's pbroadcast would sum the gradient even of
+    a value that varied already. With `check_vma`, it records the request on a value that varies already.
+    """
+    primitive = _retyping("pvary_later", lambda have, axes: have if has_vma() else have | axes, lambda ct, _: ct)
+    if not has_vma():
+        jx.rewrite_rules[primitive] = _rewrite_pvary
+    return primitive
+
+
+def pvary_later(value: Value, axes: Axes) -> Value:
+    return pvary_later_p().bind(value, axes=tuple(sorted(axes, key=str)))
+
+
+def _rewrite_pvary(mesh: Any, reps: Sequence[set[Hashable]], value: Value, *, axes: Sequence[Hashable]) -> Any:
+    missing = tuple(name for name in mesh.axis_names if name in axes and name in reps[0])
+    return [jx.pbroadcast(value, missing) if is_array(type_of(value)) else value], [reps[0] - set(axes)]
+
+
+@functools.cache
+def pinvariant_p() -> Primitive:
+    """Types a value as replicated, once all devices are known to agree on it."""
+    return _retyping("pinvariant", lambda have, axes: have - axes, as_share)
+
+
+def pinvariant(value: Value, axes: Axes) -> Value:
+    return pinvariant_p().bind(value, axes=tuple(sorted(axes, key=str))) if axes else value
+
+
+def as_share(total: Value, axes: Axes, is_replicated: bool = True) -> Value:
+    """Shares whose psum is exactly `total`: the first device holds all of it."""
+    if not axes:
+        return total
+    names = tuple(sorted(axes, key=str))
+    total = vma.pvary(total, axes) if has_vma() else jx.pbroadcast(total, names) if is_replicated else total
+    shared = [lax.axis_index(name) == 0 for name in names if lax.psum(1, name) > 1]
+    return jnp.where(functools.reduce(jnp.logical_and, shared), total, jnp.zeros((), total.dtype)) if shared else total
+
+
+@functools.cache
+def open_gate_p() -> Primitive:
+    """With `close_gate_p`, it guards work that was moved out of a branch, which perhaps no device takes.
+
+    It gives its operand and a token. The token's cotangent is zero if the work went unused, and then the
+    operand's is zero too, where the chain rule would give 0 * inf or whatever a backward rule makes of zero.
+    """
+
+    def abstract_eval(aval: AbstractValue, **_: Any) -> list[AbstractValue]:
+        return [aval, vma.with_varying(type_of(np.float32(0)), vma.varying(aval))]
+
+    def transpose(cotangents: Sequence[Value], operand: Any, *, counts_devices: bool) -> list[Value]:
+        cotangent, uses = cotangents
+        if isinstance(cotangent, jx.Zero):
+            return [jx.Zero(operand.aval)]
+        # A cotangent may be zero by chance, and its own derivative still matter.
+        keeps = (jx.ad.instantiate_zeros(uses) != 0) | (False if counts_devices else jnp.isfinite(cotangent))
+        return [jnp.where(keeps, cotangent, jnp.zeros((), cotangent.dtype))]
+
+    def jvp(primals: Sequence[Value], tangents: Sequence[Value], **params: Any) -> tuple[Any, Any]:
+        return primitive.bind(*primals, **params), primitive.bind(jx.ad.instantiate_zeros(tangents[0]), **params)
+
+    primitive = identity("open_gate", abstract_eval, transpose)
+    primitive.multiple_results = True
+    primitive.def_impl(lambda value, **_: [value, jnp.zeros((), "float32")])
+    jx.register_lowering(primitive, jx.lower_fun(primitive.impl, multiple_results=True))
+    jx.batchers[primitive] = lambda args, dims, **params: (primitive.bind(*args, **params), [dims[0], None])
+    jx.jvps[primitive] = jvp
+    return primitive
+
+
+@functools.cache
+def close_gate_p() -> Primitive:
+    """Takes a result of the guarded work and the token. Inside the branch, it counts the devices that take it."""
+
+    def transpose(cotangent: Value, value: Any, token: Any, *, counts_devices: bool) -> list[Value]:
+        if isinstance(cotangent, jx.Zero):
+            return [None, None]
+        uses = (jnp.any(cotangent != 0) | counts_devices).astype("float32")
+        return [x if isinstance(each, jx.UndefinedPrimal) else None for x, each in ((cotangent, value), (uses, token))]
+
+    return identity("close_gate", lambda aval, _token, **_: aval, transpose)

@@ -1,0 +1,73 @@
+"""Along which axes the unknown of a linear solve varies, for both checks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from jaxshim._jax.jaxprs import NO_AXES, Axes, Params, equations, union
+from jaxshim._jax.marks import Mark, current_line, current_marks
+from jaxshim._rules.control_flow import Check, Types, Typing, fixed_point
+from jaxshim._rules.primitives import is_psum
+
+if TYPE_CHECKING:
+    from jax._src.core import Jaxpr
+
+
+class Untransposable(Mark):
+    """On a solve whose transposed operator does not suit its unknown."""
+
+
+def _parts(operands: Types, params: Params) -> list[tuple[Jaxpr, Types]]:
+    """The operator, its transpose and their two solvers, each with the axes of its constants."""
+    parts, start = [], 0
+    for jaxpr, count in zip(params["jaxprs"], params["const_lengths"]):
+        parts.append((jaxpr, operands[start : start + count]))
+        start += count
+    return parts
+
+
+def _sums(jaxpr: Jaxpr, axes: Axes) -> bool:
+    return any(is_psum(eqn.primitive) and not axes.isdisjoint(eqn.params["axes"]) for eqn in equations(jaxpr))
+
+
+def unknown_axes(check: Check, operands: Types, params: Params) -> tuple[Types, bool]:
+    """Also whether the solve can be transposed at these axes."""
+    matvec, vecmat, solve, _ = _parts(operands, params)
+    given = unknown = operands[sum(params["const_lengths"]) :]
+    common = union(operands)
+    if not _sums(matvec[0], common):  # Each device has a problem of its own.
+        given = unknown = (common,) * len(unknown)
+    while (wider := fixed_point(check, *solve, fixed_point(check, *matvec, unknown))) != unknown:
+        unknown = wider
+    # An operator with a psum was transposed for one problem that the devices share.
+    is_split = _sums(matvec[0], union(new - old for new, old in zip(unknown, given)))
+    is_closed = vecmat[0] is None or fixed_point(check, *vecmat, unknown) == unknown
+    return unknown, is_closed and not is_split
+
+
+def type_solve(check: Check, operands: Types, params: Params) -> Typing:
+    unknown, is_transposable = unknown_axes(check, operands, params)
+    start, common = len(operands) - len(unknown), frozenset.intersection(*unknown) if unknown else NO_AXES
+    inputs = tuple(axes | common for axes in operands[:start]) + unknown
+    parts = _parts(inputs, params)
+
+    def results(jaxpr: Jaxpr, constants: Types) -> Types:
+        return unknown + check.infer(jaxpr, constants + unknown)[len(unknown) :]
+
+    def retyped() -> Params:
+        kept = [jaxpr is None or n % 2 and not is_transposable for n, (jaxpr, _) in enumerate(parts)]
+        jaxprs = [j if keep else check.retype(j, c + unknown, results(j, c)) for keep, (j, c) in zip(kept, parts)]
+        return {**params, "jaxprs": type(params["jaxprs"])(*jaxprs)}
+
+    return Typing(inputs, results(*parts[2]), retyped)
+
+
+def transpose(wrapped: Callable[..., Any], *args: Any, **params: Any) -> Any:
+    if current_marks(Untransposable):
+        raise ValueError(
+            f"jaxshim cannot give the gradient of the linear solve at {current_line()}: its operator sums across "
+            "devices, but its transpose or its solver differs between them. Give the solver only replicated values, "
+            "and before JAX 0.6 use a symmetric operator, such as that of the normal equations."
+        )
+    return wrapped(*args, **params)

@@ -1,0 +1,90 @@
+"""Evaluate a jaxpr on wider types, as if the missing pvary had been written before it was traced.
+
+Only a gradient's equations depend on the types that they were traced at: the sums in them come from each
+pvary of the function. So a gradient's linear jaxpr is transposed again, and its old equations are skipped.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from jaxshim._jax import vma
+from jaxshim._jax.context import setting
+from jaxshim._jax.jaxprs import Scope, Value, is_differentiable, is_variable, opened, union, within
+from jaxshim._jax.marks import line_of, marks_on
+from jaxshim._jax.names import jx
+from jaxshim._jax.recording import Recording
+from jaxshim._jax.releases import jax
+from jaxshim._rules.gradients import IN_RULE, NEXT_POINT, Gradient, Link, Point, Replay, Sum, link
+
+if TYPE_CHECKING:
+    from jax._src.core import Jaxpr, JaxprEqn
+
+
+def call_as_written(jaxpr: Jaxpr, *args: Value) -> list[Value]:
+    scope = Scope(jaxpr, args)
+    for gradient, group in itertools.groupby(opened(jaxpr).eqns, lambda eqn: next(iter(marks_on(eqn, Gradient)), None)):
+        eqns = list(group)
+        if gradient and gradient.replay and gradient.point and _can_replay(scope, gradient, eqns):
+            _replay(scope, gradient, gradient.point, gradient.replay, eqns)
+            continue
+        for eqn in eqns:
+            scope.run(eqn)
+        if gradient and not IN_RULE.get():
+            _refuse_if_changed(scope, gradient, eqns)
+    return scope.read(opened(jaxpr).outvars)
+
+
+def _has(scope: Scope, each: Link) -> bool:
+    return each.constant is not None if each.atom is None else not is_variable(each.atom) or each.atom in scope
+
+
+def _read(scope: Scope, each: Link) -> Value:
+    return each.constant if each.atom is None else scope.read([each.atom])[0]
+
+
+def _can_replay(scope: Scope, gradient: Gradient, eqns: Sequence[JaxprEqn]) -> bool:
+    replay, (arguments, outputs) = gradient.replay, gradient.point
+    links = [*arguments, *outputs, *replay.constants, *filter(None, (*replay.inputs, *replay.cotangents))]
+    is_whole = len(arguments) == replay.inputs.count(None) and len(outputs) == len(replay.cotangents)
+    return is_whole and all(_has(scope, each) for each in links)
+
+
+def _replay(scope: Scope, gradient: Gradient, point: Point, replay: Replay, eqns: Sequence[JaxprEqn]) -> None:
+    arguments, outputs = ([_read(scope, each) for each in links] for links in point)
+    floats = [x for x in arguments if is_differentiable(jx.typeof(x))]
+    wanted = [n for n, each in enumerate(replay.cotangents) if each]
+
+    def linear(*tangents: Value) -> list[Value]:
+        given, originals = iter(tangents), iter(arguments)
+        tangent = lambda v: next(given) if is_differentiable(jx.typeof(next(originals))) else jx.zeros_like_aval(v.aval)
+        inputs = [_read(scope, each) if each else tangent(v) for each, v in zip(replay.inputs, replay.jaxpr.invars[-len(replay.inputs) :])]
+        results = jx.eval_jaxpr(replay.jaxpr, [_read(scope, each) for each in replay.constants], *inputs)
+        return [vma.pvary(results[n], vma.axes_of(outputs[n])) for n in wanted]
+
+    recording = Recording()
+    new_point = Point([link(recording, x) for x in floats], [link(recording, outputs[n]) for n in wanted])
+    cotangents = [vma.pvary(_read(scope, replay.cotangents[n]), vma.axes_of(outputs[n])) for n in wanted]
+    with jx.user_context(gradient.source.traceback), setting(NEXT_POINT, new_point):
+        results = iter(jax.linear_transpose(linear, *floats)(cotangents))
+    made = {variable for eqn in eqns for variable in eqn.outvars}
+    for old, argument in zip(gradient.results, arguments):
+        result = next(results) if is_differentiable(jx.typeof(argument)) else None
+        if old.atom is not None and is_variable(old.atom) and old.atom in made:
+            scope[old.atom] = result
+
+
+def _refuse_if_changed(scope: Scope, gradient: Gradient, eqns: Sequence[JaxprEqn]) -> None:
+    """Under vmap or another derivative, the equations were evaluated as they stand. That may not be enough."""
+    arguments = [each.atom for each in gradient.point.arguments] if gradient.point else [None]
+    read = [v for v in (*arguments, *(v for eqn in eqns for v in eqn.invars)) if v is not None and is_variable(v) and v in scope]
+    has_sums = any(marks_on(each, Sum) for eqn in eqns for each in within(eqn))
+    for axis in gradient.replicated & union(vma.axes_of(scope[v]) - vma.varying(v.aval) for v in read):
+        if has_sums or not all(v is not None and is_variable(v) and axis in vma.axes_of(scope.get(v)) for v in arguments):
+            raise ValueError(
+                f"The gradient at {line_of(gradient.source)} was traced with a loop's carry or a solver's unknown as "
+                f"replicated along the axis {axis!r}, but that turns out to vary. Apply jaxshim.pvary(..., {axis!r}) to "
+                "its initial value."
+            )

@@ -1,0 +1,50 @@
+"""Evaluate a backward rule without the sums that its own gradients made, so that they give shares."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from jaxshim._jax import vma
+from jaxshim._jax.context import setting
+from jaxshim._jax.jaxprs import Axes, Value, evaluate, interpret, is_jaxpr, opened, operation_in, trace, within
+from jaxshim._jax.marks import marks_on
+from jaxshim._jax.names import jx
+from jaxshim._jax.operations import expansion
+from jaxshim._rules.gradients import Sum
+from jaxshim._vma.retyping import AS_WRITTEN, RETYPING
+
+if TYPE_CHECKING:
+    from jax._src.core import Jaxpr, JaxprEqn
+
+
+def call_unsummed(jaxpr: Jaxpr, axes: Axes, args: Sequence[Value]) -> list[Value]:
+    with setting(RETYPING, True), setting(AS_WRITTEN, False):
+        return interpret(jaxpr, args, lambda eqn, operands: _unsummed(eqn, operands, axes))
+
+
+def _unsummed(eqn: JaxprEqn, operands: Sequence[Value], axes: Axes) -> Sequence[Value]:
+    if _is_sum(eqn, axes):
+        rest = tuple(axis for axis in eqn.params["axes"] if axis not in axes)
+        return evaluate(eqn.replace(params={**eqn.params, "axes": rest}), operands) if rest else operands
+    if not any(_is_sum(each, axes) for each in within(eqn)):
+        return evaluate(eqn, operands)
+    if eqn.primitive is jx.hijax_p:
+        return call_unsummed(expansion(operation_in(eqn.params)), axes, operands)
+    params = {key: _in_parameter(value, axes) for key, value in eqn.params.items()}
+    return evaluate(eqn.replace(params=params), operands)
+
+
+def _is_sum(eqn: JaxprEqn, axes: Axes) -> bool:
+    return eqn.primitive is jx.psum_invariant_p and bool(marks_on(eqn, Sum)) and not axes.isdisjoint(eqn.params["axes"])
+
+
+def _in_parameter(value: Any, axes: Axes) -> Any:
+    if type(value) is tuple:
+        return tuple(_in_parameter(each, axes) for each in value)
+    if not is_jaxpr(value):
+        return value
+    results = vma.result_axes(value)
+    evaluate_body = lambda *args: list(map(vma.pvary, call_unsummed(value, axes, args), results))
+    traced = trace(evaluate_body, [v.aval for v in opened(value).invars], opened(value).debug_info)
+    return traced if type(traced) is type(value) else traced.jaxpr

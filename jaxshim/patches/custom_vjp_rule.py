@@ -1,0 +1,176 @@
+"""custom_vjp with symbolic zeros, with a replicated result beside a varying one, or under a varying predicate.
+
+JAX sums each share that the backward rule gives for a replicated argument. `_rules.backward` sees to it that
+what has been summed already counts once.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from jaxshim._engine.edits import Edit, entry, wrap
+from jaxshim._engine.patch import Patch
+from jaxshim._jax.jaxprs import (
+    NO_AXES,
+    Axes,
+    Value,
+    call,
+    closed,
+    is_array,
+    trace,
+    type_of,
+)
+from jaxshim._jax.names import Names, jx, target
+from jaxshim._jax.recording import Recording, eager_notes
+from jaxshim._jax.releases import REP, jax
+from jaxshim._probing import (
+    data,
+    expect,
+    gradient,
+)
+from jaxshim._rep import custom_rules, rewriting
+from jaxshim._rep.custom_rules import after, axes_of, binding, promising, typed_as, untraced
+from jaxshim._rep.rewriting import Rep, rep, varying
+from jaxshim._rules.backward import Cotangent, Forward, Output, Rule
+from jaxshim._rules.graph import Graph
+from jaxshim._rules.identities import as_share, pinvariant
+from jaxshim._rules.variance import Variance
+
+if TYPE_CHECKING:
+    from jax._src.core import Jaxpr, Primitive
+    from jax._src.linear_util import WrappedFun
+    from jax.sharding import Mesh
+
+
+names = Names(memoize="interpreters.partial_eval:_memoize", rewrite_bwd="shard_map:_rewrite_bwd")
+
+
+def process(
+    wrapped: Any, primitive: Primitive, function: WrappedFun, fwd: WrappedFun, bwd: Any, tracers: Any, /, out_trees: Any, symbolic_zeros: bool
+) -> Any:
+    mesh = wrapped.__self__.mesh
+    function, promised = promising(mesh, function)
+    backward = Backward(mesh, bwd, axes_of(mesh, tracers), Forward(None, axes_of(mesh, tracers)))
+
+    def match(args: Sequence[Value], results: Sequence[Value], recording: Recording) -> Sequence[Value]:
+        start = len(results) - out_trees()[0].num_leaves
+        primals = list(map(functools.partial(typed_as, args[0]._trace), results[start:], promised)) or results[start:]
+        backward.inputs = axes_of(mesh, [*results[:start], *primals])
+        backward.forward.read(recording, primals, mesh.shape)
+        return [*results[:start], *primals]
+
+    return wrapped(binding(primitive, symbolic_zeros), function, after(fwd, match), backward.as_rule(), tracers, out_trees, False)
+
+
+def rewrite(mesh: Mesh, reps: Sequence[Rep], *operands: Value, fun_jaxpr: Jaxpr, bwd: Any, **params: Any) -> Any:
+    """The same for a call that was traced earlier, as inside jit."""
+    function, promised = rewriting.rewritten(mesh, fun_jaxpr, reps)
+    reps, saved = reps[params["num_consts"] :], list[Any]()
+    actual, own = varying(mesh, reps), custom_rules.OWN_TYPES.get().get(id(bwd))
+    narrowed = lambda axes, own: [a & b for a, b in zip(axes, own)]
+    backward = Backward(mesh, bwd, actual, Forward(None, narrowed(actual, own.operands) if own else actual))
+
+    def fwd(*zeros: bool) -> tuple[Jaxpr, Any]:
+        jaxpr = closed(*params["fwd_jaxpr_thunk"](*zeros))
+        _, found = rewriting.rewritten(mesh, jaxpr, reps)
+        start = len(found) - len(promised)
+        saved[:] = [*found[:start], *promised]
+        backward.inputs = varying(mesh, saved)
+        if own:
+            residuals = custom_rules.typed_results(mesh, jaxpr, backward.forward.operands)[:start]
+            backward.inputs = narrowed(backward.inputs, [*residuals, *own.results])
+        graph = Graph.of(fun_jaxpr)
+        backward.forward.read_graph(graph, graph.top.outputs, mesh.shape)
+        jaxpr = rewriting.CheckRep(mesh).retype(jaxpr, actual, varying(mesh, [a & b for a, b in zip(found, saved)]))
+        return jaxpr.jaxpr, jaxpr.consts
+
+    rules = {"fwd_jaxpr_thunk": names.memoize(fwd), "bwd": names.rewrite_bwd(backward.as_rule(), mesh, saved.copy, reps)}
+    return jx.custom_vjp_call_p.bind(*operands, **{**params, **rules, "fun_jaxpr": function}), promised
+
+
+class Backward:
+    """A backward rule, as it runs on the rewrite's tracers."""
+
+    def __init__(self, mesh: Mesh, bwd: Any, operands: Sequence[Axes], forward: Forward) -> None:
+        self._mesh, self._bwd, self._operands, self.forward = mesh, bwd, operands, forward
+        self._rule = getattr(bwd, "call_wrapped", bwd)
+        self.inputs: Sequence[Axes] = ()
+        """The types of the residuals and then of the cotangents, as the rule was written."""
+
+    def as_rule(self) -> Any:
+        """From JAX 0.5.1, it is a WrappedFun."""
+        return jx.wrap_init(self.run, debug_info=self._bwd.debug_info) if isinstance(self._bwd, jx.WrappedFun) else self.run
+
+    def run(self, *args: Value) -> list[Value]:
+        args = untraced(args)
+        actual = axes_of(self._mesh, args)
+        places = [n for n, x in enumerate(args) if is_value(x)]
+        types = {*self.inputs, *(actual[n] for n in places), *self._operands, *self.forward.operands}
+        if len(types) == 1:  # The rule sees real values, as on stock JAX.
+            recording, results = Recording(), self._rule(*args)
+            graph = Graph(recording.equations())
+            nodes = [graph.top.find(recording.atom(args[n])) for n in places]
+            self._judge(graph, dict(zip(places, nodes)), {}, actual).refuse_second_sums()
+            return results
+        results = []
+
+        def on_arrays(*arrays: Value) -> list[Value]:
+            given = dict(zip(places, arrays))
+            results[:] = self._rule(*[given.get(n, x) for n, x in enumerate(args)])
+            return list(filter(is_value, results))
+
+        jaxpr = trace(on_arrays, [type_of(args[n]) for n in places])
+        graph, owners = Graph.of(jaxpr), [n for n, x in enumerate(results) if is_value(x)]
+        rule = self._judge(graph, dict(zip(places, graph.top.inputs)), dict(zip(owners, graph.top.outputs)), actual)
+        rule.refuse_second_sums()
+        plan = rule.plan(NO_AXES, is_strict=False)
+        masks = [NO_AXES] * (len(places) - len(plan.masks)) + list(plan.masks)
+        cotangents = call(jaxpr, *[as_share(args[n], axes, False) for n, axes in zip(places, masks)])
+        for n, cotangent, shares in zip(owners, cotangents, plan.shares):
+            cotangent = as_share(cotangent, self._operands[n] - self.forward.operands[n] - shares, False)
+            results[n] = pinvariant(cotangent, axes_of(self._mesh, [cotangent])[0] - self._operands[n] - shares)
+        return results
+
+    def _judge(self, graph: Graph, inputs: dict[int, Any], outputs: dict[int, Any], actual: Sequence[Axes]) -> Rule:
+        start, inputs = len(self.inputs) - len(self.forward.summed), {n: node for n, node in inputs.items() if node}
+        variance = Variance(graph, {node: self.inputs[n] for n, node in inputs.items()}, self._mesh.shape, typed=False)
+        cotangents = [
+            Cotangent(node, self.inputs[n], actual[n], self.forward.summed[n - start]) for n, node in inputs.items() if n >= start
+        ]
+        return Rule(variance, cotangents, [Output(node, self.forward.operands[n], self._operands[n]) for n, node in outputs.items()])
+
+
+def is_value(x: Value) -> bool:
+    return not isinstance(x, (jx.Zero, jx.SymbolicZero)) and is_array(aval := jx.typeof(x)) and aval.dtype != jax.dtypes.float0
+
+
+def edits() -> list[Edit]:
+    return [
+        jx,
+        rep,
+        names,
+        custom_rules.names,
+        eager_notes,
+        wrap(target("shard_map:RewriteTrace.process_custom_vjp_call"), process),
+        entry(jx.rewrite_rules, jx.custom_vjp_call_p, rewrite),
+    ]
+
+
+def probe() -> None:
+    pair = jax.custom_vjp(lambda x, w: (2 * w, x * w))
+    pair.defvjp(lambda x, w: (pair(x, w), x), lambda x, g: (None, 2 * g[0] + (g[1] * x).sum()))
+    expect(gradient(lambda x, w: sum(pair(x, w)))(1.0), 8 + data().sum())
+
+
+PATCH = Patch(
+    name="custom-vjp-rule",
+    summary="custom_vjp with symbolic_zeros=True, or with a replicated result beside a varying one",
+    symptom='a silently wrong gradient, or NotImplementedError: "Please open an issue ... pass the check_rep=False"',
+    requires={"jax": REP},
+    needs=("reduction-rules",),
+    edits=edits,
+    probe=probe,
+    fails_with='got .*, not|Too (many|few)|Zero',
+)

@@ -1,0 +1,129 @@
+"""A shard_map inside a checked one.
+
+Saved residuals must be split along the inner axes only. And an inner one with its check off
+tracks nothing, so its operands get a pvary to all the outer axes and its results vary along them.
+"""
+
+from __future__ import annotations
+
+import contextvars
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from jaxshim._api import shard_map
+from jaxshim._engine.edits import Edit, find, wrap, wrap_entry
+from jaxshim._engine.edits import around as around_function
+from jaxshim._engine.patch import Patch, Releases
+from jaxshim._jax import vma
+from jaxshim._jax.context import setting
+from jaxshim._jax.jaxprs import (
+    NO_AXES,
+)
+from jaxshim._jax.names import jx
+from jaxshim._jax.releases import is_at_least, jax
+from jaxshim._jax.vma import manual_axes, varying, widened, with_varying
+from jaxshim._probing import (
+    data,
+    expect,
+    mesh_of,
+    spec,
+)
+from jaxshim._vma.binding import (
+    every_primitive,
+)
+
+if TYPE_CHECKING:
+    from jax._src.core import AbstractValue
+    from jax.sharding import Mesh
+
+
+MODULE = "jax._src.shard_map"
+PE, AD = "jax._src.interpreters.partial_eval", "jax._src.interpreters.ad"
+
+_saving_on: contextvars.ContextVar[Any] = contextvars.ContextVar("saving_on", default=None)
+"""The mesh of the shard_map whose residuals are being given their specs."""
+
+
+def save_residuals(wrapped: Callable[..., Any], *args: Any, **params: Any) -> Any:
+    with setting(_saving_on, params["mesh"] if params else args[-1].params["mesh"]):
+        return wrapped(*args, **params)
+
+
+def order_new_axes(wrapped: Callable[..., Any], mesh: Mesh, axes: Any, /, *args: Any, **kwargs: Any) -> Any:
+    is_nested = mesh is _saving_on.get() and isinstance(mesh, jax.sharding.AbstractMesh)
+    return wrapped(mesh, set(axes) - set(mesh.manual_axes) if is_nested else axes, *args, **kwargs)
+
+
+def residual_spec(wrapped: Any, mesh: Mesh, check_vma: bool, *args: Any, **kwargs: Any) -> Any:
+    aval = wrapped.__self__
+    outer = varying(aval).intersection(mesh.manual_axes)
+    if check_vma and outer:
+        return with_varying(aval, varying(aval) - outer).nospec(mesh, check_vma, *args, **kwargs)
+    return wrapped(mesh, check_vma, *args, **kwargs)
+
+
+def map_unchecked(wrapped: Callable[..., Any], f: Any, *args: Any, check_vma: bool, **options: Any) -> Any:
+    mapped = wrapped(f, *args, check_vma=check_vma, **options)
+
+    def run(mapped: Callable[..., Any], *args: Any) -> Any:
+        if not vma.is_checking():
+            return mapped(*args)
+        # Tracing it first turns closed-over values into operands, which can get a pvary.
+        jaxpr, structs = jax.make_jaxpr(lambda: mapped(*args), return_shape=True)()
+        results = jx.eval_jaxpr(jaxpr.jaxpr, [vma.pvary(value, manual_axes()) for value in jaxpr.consts])
+        return jax.tree_util.tree_structure(structs).unflatten(results)
+
+    return mapped if check_vma else around_function(mapped, run)
+
+
+def inner_type(wrapped: Callable[..., Any], mesh: Any, axes: Any, check: bool, spec: Any, aval: AbstractValue, *args: Any) -> Any:
+    return wrapped(mesh, axes, check, spec, aval if check else with_varying(aval, NO_AXES), *args)
+
+
+def outer_type(wrapped: Callable[..., Any], mesh: Any, check: bool, *args: Any) -> Any:
+    aval = wrapped(mesh, check, *args)
+    return widened(aval, manual_axes()) if vma.is_checking() and not check else aval
+
+
+def residual_edits() -> list[Edit]:
+    if is_at_least("0.9.2"):
+        return [wrap("jax._src.core:ShapedArray.nospec", residual_spec)]
+    return [
+        wrap(f"{PE}:JaxprTrace.process_shard_map", save_residuals),
+        wrap(f"{AD}:LinearizeTrace.process_shard_map", save_residuals),
+        wrap_entry(find(f"{PE}:partial_eval_jaxpr_custom_rules"), jx.shard_map_p, save_residuals),
+        wrap(f"{MODULE}:order_wrt_mesh", order_new_axes),
+    ]
+
+
+def edits() -> list[Edit]:
+    return [
+        every_primitive,
+        *residual_edits(),
+        wrap(f"{MODULE}:_shard_map", map_unchecked),
+        wrap_entry(find("jax._src.core:shard_aval_handlers"), jx.ShapedArray, inner_type),
+        wrap_entry(find("jax._src.core:unshard_aval_handlers"), jx.ShapedArray, outer_type),
+    ]
+
+
+def probe() -> None:
+    mesh = mesh_of(i=2, j=2)
+    for check in (True, False):
+        options: Any = {"in_specs": (spec("j"), spec()), "out_specs": spec("j"), "check_vma": check}
+        inner = shard_map(lambda x, w: x * x * w, axis_names={"j"}, **options)
+        outer = shard_map(inner, mesh=mesh, in_specs=(spec("i"), spec()), out_specs=spec("i"), axis_names={"i"})
+        expect(jax.jit(jax.grad(lambda w, outer=outer: outer(data(), w).sum()))(1.0), 30)
+
+
+
+
+PATCH = Patch(
+    name="nested-shard-map",
+    summary="gradients through a shard_map inside a checked one, whether or not the inner check is on",
+    symptom='a silently wrong gradient, or "cannot contain `Manual` mixed with `Auto`", or "already bound by a parent"',
+    requires={"jax": Releases("0.6.1")},
+    needs=("primitive-axes",),
+    edits=edits,
+    probe=probe,
+    fails_with='got .*, not|Manual|already bound|manual|varying',
+)

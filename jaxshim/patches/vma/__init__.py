@@ -1,1 +1,0 @@
-"""Patches for JAX from 0.6, which keeps the varying axes in each value's type."""
