@@ -138,9 +138,9 @@ def wrap_entry(table: MutableMapping[Any, Any], key: Hashable, wrapper: Wrapper)
     return apply
 
 
-def around(function: Callable[..., Any], wrapper: Wrapper) -> Any:
-    """Wrap a function that is handed to users. It pickles as the function alone."""
-    return _wrapped(function, wrapper, [True], None)
+def around(function: Callable[..., Any], wrapper: Wrapper, target: str | None = None) -> Any:
+    """Wrap a function that is handed to users. It pickles as the function alone, or as the name `target`."""
+    return _wrapped(function, wrapper, [True], target)
 
 
 class _Latest:
@@ -230,7 +230,7 @@ def _check_parameters(target: str, wrapper: Wrapper, last: Sequence[str]) -> Non
         raise TargetError(f"{target} is no longer a function")
     if last and isinstance(function, functools.partial):
         function = function.args[0]
-    theirs = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
+    theirs = list(inspect.signature(function).parameters.values())[inspect.isclass(_owner(target)[0]) :]
     ours = list(inspect.signature(wrapper).parameters.values())[1:]
     named = [each.name for each in theirs if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
     kinds = {each.kind for each in ours}

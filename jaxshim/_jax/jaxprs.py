@@ -170,6 +170,12 @@ def trace(
     return closed(jaxpr, constants)
 
 
+def closure_converted(function: Callable[[], Result], change: Callable[[Value], Value] = lambda x: x) -> Result:
+    """Trace and then evaluate, which makes operands of all that an inner body closes over."""
+    jaxpr, structs = jax.make_jaxpr(function, return_shape=True)()
+    return jax.tree_util.tree_structure(structs).unflatten(jx.eval_jaxpr(jaxpr.jaxpr, list(map(change, jaxpr.consts))))
+
+
 def around(function: WrappedFun, wrapper: Callable[..., Any]) -> WrappedFun:
     """Wrap a WrappedFun. `wrapper` gets it as a plain function, and then its arguments."""
     if is_at_least("0.4.36"):

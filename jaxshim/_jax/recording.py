@@ -165,6 +165,12 @@ class Recording:
         return self._frame.eqns if self.is_eager or not is_at_least("0.7") else self._frame.tracing_eqns
 
 
+def is_staging() -> bool:
+    """Whether what is bound now lands in a jaxpr, and does not run."""
+    frame, _ = _current_frame(None)
+    return frame is not None and not isinstance(frame, _EagerFrame)
+
+
 def _current_frame(trace: Trace | None) -> tuple[Any, bool]:
     if jx.trace_ctx is None:
         for main in reversed(jx.thread_local_state.trace_state.trace_stack.stack):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Optional
 
 from jaxshim._engine.edits import Edit, entry
 from jaxshim._jax.jaxprs import NO_AXES, Axes, Value, as_axes, bind, cached_per_jaxpr, equations, in_order, is_array
+from jaxshim._jax.marks import Mark
 from jaxshim._jax.names import Names, jx
 from jaxshim._rules import primitives
 from jaxshim._rules.control_flow import Rule, Types
@@ -26,6 +27,10 @@ rep = Names(
 
 Rep = Optional[set[Hashable]]
 """The axes along which a value is replicated. JAX writes None for a constant."""
+
+
+class Rewritten(Mark):
+    """On a reduction in a body that `check_rep` has rewritten, where a replicated value has a whole cotangent."""
 
 
 def varying(mesh: Mesh, reps: Iterable[Rep]) -> Types:

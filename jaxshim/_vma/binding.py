@@ -46,6 +46,8 @@ ResultRule = Callable[[Callable[..., Any], Sequence["AbstractValue"], Params], A
 
 BIND_RULES: dict[Hashable, BindRule] = {}
 RESULT_RULES: dict[Primitive, ResultRule] = {}
+OPERAND_RULES: dict[str, Callable[[Primitive, Sequence[Value]], Sequence[Value]]] = {}
+"""Each sees the operands first, and in a body with the check off too."""
 WITH_REFS = object()
 """The key of the rule for any primitive that takes a ref."""
 
@@ -54,6 +56,8 @@ def _checked_bind(original: Callable[..., Any], switch: Switch) -> Callable[...,
     flag = jx.check_flag
 
     def bind(primitive: Primitive, /, *operands: Value, **params: Any) -> Any:
+        for prepare in OPERAND_RULES.values():
+            operands = prepare(primitive, operands)
         if not flag.value or not switch or _needs_nothing(primitive, operands, params):
             return original(primitive, *operands, **params)
         rule = BIND_RULES[WITH_REFS] if WITH_REFS in BIND_RULES and _takes_refs(operands) else bind_by_rule

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxshim._engine.edits import Switch
 from jaxshim._jax.names import jx
+from jaxshim._rules.gradients import IN_BODY
 from jaxshim._rules.primitives import is_from_jax
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ class Bind:
         if primitive is None:
             return self._checked
         # A library may keep its primitive's `bind`, to call it later inside shard_map.
-        is_plain = not self._flag.value and is_from_jax(primitive)
+        is_plain = not self._flag.value and not IN_BODY.get() and is_from_jax(primitive)
         return MethodType(self._original if is_plain else self._checked, primitive)
 
 

@@ -106,7 +106,7 @@ class Backward:
     def run(self, *args: Value) -> list[Value]:
         args = untraced(args)
         actual = axes_of(self._mesh, args)
-        places = [n for n, x in enumerate(args) if is_value(x)]
+        places = [n for n, x in enumerate(args) if isinstance(x, jx.Tracer) and is_value(x)]
         types = {*self.inputs, *(actual[n] for n in places), *self._operands, *self.forward.operands}
         if len(types) == 1:  # The rule sees real values, as on stock JAX.
             recording, results = Recording(), self._rule(*args)

@@ -18,6 +18,7 @@ from jaxshim._jax import vma
 from jaxshim._jax.context import setting
 from jaxshim._jax.jaxprs import (
     NO_AXES,
+    closure_converted,
 )
 from jaxshim._jax.names import jx
 from jaxshim._jax.releases import is_at_least, jax
@@ -68,10 +69,7 @@ def map_unchecked(wrapped: Callable[..., Any], f: Any, *args: Any, check_vma: bo
     def run(mapped: Callable[..., Any], *args: Any) -> Any:
         if not vma.is_checking():
             return mapped(*args)
-        # Tracing it first turns closed-over values into operands, which can get a pvary.
-        jaxpr, structs = jax.make_jaxpr(lambda: mapped(*args), return_shape=True)()
-        results = jx.eval_jaxpr(jaxpr.jaxpr, [vma.pvary(value, manual_axes()) for value in jaxpr.consts])
-        return jax.tree_util.tree_structure(structs).unflatten(results)
+        return closure_converted(lambda: mapped(*args), lambda value: vma.pvary(value, manual_axes()))
 
     return mapped if check_vma else around_function(mapped, run)
 

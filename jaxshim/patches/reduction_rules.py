@@ -13,6 +13,7 @@ from jaxshim._jax.jaxprs import (
     as_axes,
     bind,
 )
+from jaxshim._jax.marks import marking
 from jaxshim._jax.names import jx
 from jaxshim._jax.releases import REP
 from jaxshim._probing import (
@@ -31,7 +32,8 @@ def rewrite(primitive: Primitive, mesh: Mesh, reps: Sequence[Rep], *operands: Va
     widened = [rewriting.pvary(mesh, x, axes, named) for x, axes in zip(operands, varying(mesh, reps))]
     if primitive is jx.psum_p and params["axis_index_groups"] is None:
         primitive = jx.psum_invariant_p  # whose transpose is a pbroadcast
-    return bind(primitive, widened, params), rewriting.check_reduction(mesh, *reps, **params)
+    with marking(rewriting.Rewritten()):
+        return bind(primitive, widened, params), rewriting.check_reduction(mesh, *reps, **params)
 
 
 def edits() -> list[Edit]:

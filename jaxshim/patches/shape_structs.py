@@ -42,7 +42,7 @@ def tree_equal(wrapped: Callable[..., Any], *trees: Any, **options: Any) -> Any:
 
 
 def edits() -> list[Edit]:
-    return [jx, Names(update="jax:ShapeDtypeStruct.update"), wrap("equinox:tree_equal", tree_equal)]
+    return [jx, Names(update="jax:ShapeDtypeStruct.update"), *(wrap(f"{module}:tree_equal", tree_equal) for module in ("equinox", "equinox._ad"))]
 
 
 def probe() -> None:

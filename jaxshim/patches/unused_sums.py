@@ -1,0 +1,48 @@
+"""Transpose a psum or pbroadcast of several values, of which only some have a cotangent."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from jaxshim._engine.edits import Edit, wrap_entry
+from jaxshim._engine.patch import Patch
+from jaxshim._jax.jaxprs import (
+    Value,
+)
+from jaxshim._jax.names import jx
+from jaxshim._jax.releases import REP, jax, lax
+from jaxshim._probing import (
+    data,
+    expect,
+    mapped,
+)
+
+if TYPE_CHECKING:
+    pass
+
+
+def transpose(wrapped: Callable[..., Any], cotangents: Sequence[Value], *operands: Any, **params: Any) -> list[Value]:
+    used = [n for n, cotangent in enumerate(cotangents) if not isinstance(cotangent, jx.Zero)]
+    found = wrapped([cotangents[n] for n in used], *[operands[n] for n in used], **params) if used else []
+    return list(map(dict(zip(used, found)).get, range(len(operands))))
+
+
+def edits() -> list[Edit]:
+    return [jx, *(wrap_entry(jx.transposes, primitive, transpose) for primitive in (jx.psum_invariant_p, jx.pvary_p))]
+
+
+def probe() -> None:
+    loss_and_metric = mapped(lambda x: lax.psum(((x * x).sum(), x.sum()), "i"), varies=False)
+    expect(jax.grad(loss_and_metric, has_aux=True)(data())[0], 2 * data())
+
+
+PATCH = Patch(
+    name="unused-sums",
+    summary='the gradient of one psum or pmean of a loss and its metrics',
+    symptom='"Zero(ShapedArray(...)) is not a valid JAX type"',
+    requires={"jax": REP},
+    edits=edits,
+    probe=probe,
+    fails_with='Zero',
+)
