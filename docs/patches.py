@@ -2,6 +2,8 @@
 
 import pathlib
 
+from packaging.version import Version
+
 from jaxshim._catalogue import ENGINE
 
 PAGE = pathlib.Path(__file__).with_suffix(".md")
@@ -13,8 +15,8 @@ START = """\
 A patch's name is its toggle, as in `JAXSHIM_DISABLE=cond-axes`. `python -m jaxshim status` shows which ones your
 installation uses.
 """
-COLUMNS = "| Name | Releases | Mends | Symptom without it | Needs |\n|---|---|---|---|---|\n"
-SECTIONS = {"vma": "From JAX 0.6", "rep": "Before JAX 0.6", "patches": "On every JAX"}
+COLUMNS = "| Name | Releases | Fixes | Symptom without it | Needs |\n|---|---|---|---|---|\n"
+SECTIONS = ("From JAX 0.6", "Before JAX 0.6", "On both sides of JAX 0.6")
 
 
 def row(patch):
@@ -23,11 +25,18 @@ def row(patch):
     return f"| `{patch.name}` | {releases} | {patch.summary} | {patch.symptom} | {needs} |\n"
 
 
+def section(patch):
+    releases = patch.requires["jax"]
+    before = Version(releases.start) < Version("0.6")
+    after = releases.stop is None or Version(releases.stop) > Version("0.6")
+    return SECTIONS[before + (before and after)]
+
+
 def page():
-    rows = {folder: [] for folder in SECTIONS}
+    rows = dict.fromkeys(SECTIONS, "")
     for _, patch in sorted(ENGINE.patches.items()):
-        rows[patch.edits.__module__.split(".")[-2]].append(row(patch))
-    return START + "".join(f"\n## {title}\n\n{COLUMNS}{''.join(rows[folder])}" for folder, title in SECTIONS.items())
+        rows[section(patch)] += row(patch)
+    return START + "".join(f"\n## {title}\n\n{COLUMNS}{lines}" for title, lines in rows.items())
 
 
 if __name__ == "__main__":

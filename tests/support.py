@@ -14,9 +14,9 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import jaxshim
-from jaxshim._compat import is_at_least
-from jaxshim.patches._jaxprs import equations, held_jaxprs
-from jaxshim.patches.vma._tracker import varying
+from jaxshim._jax.releases import is_at_least
+from jaxshim._jax.jaxprs import equations, jaxprs_in_params
+from jaxshim._jax.vma import varying
 
 ROOT = pathlib.Path(__file__).parent.parent
 AXES = ("i", "j")
@@ -28,8 +28,8 @@ X = np.array([[0.8, 0.3, 1.7], [-1.2, 2.2, 0.4], [-0.5, 1.1, -0.9], [1.9, -0.7, 
 Y = np.array([[1.4, -0.2, 0.7], [-0.8, 0.9, 1.6]], "float32")
 W = np.array([0.6, 1.3, -0.4], "float32")
 
-new_tracker = pytest.mark.skipif(not is_at_least("0.6"), reason="types hold varying axes from JAX 0.6")
-old_tracker = pytest.mark.skipif(is_at_least("0.6"), reason="for the tracker before JAX 0.6")
+check_vma = pytest.mark.skipif(not is_at_least("0.6"), reason="types hold varying axes from JAX 0.6")
+check_rep = pytest.mark.skipif(is_at_least("0.6"), reason="for check_rep, before JAX 0.6")
 
 
 def since(release):
@@ -111,11 +111,11 @@ def sums(jaxpr):
 
 def sums_inside(primitive, jaxpr):
     holders = [eqn for eqn in equations(jaxpr) if eqn.primitive.name == primitive]
-    return [total for eqn in holders for held in held_jaxprs(eqn.params) for total in sums(held)]
+    return [total for eqn in holders for held in jaxprs_in_params(eqn.params) for total in sums(held)]
 
 
 def assert_no_divergent_sum(function):
-    """No psum may run along an axis that a predicate above it varies along. Only the new tracker's types tell."""
+    """No psum may run along an axis that a predicate above it varies along. Only check_vma's types tell."""
     for eqn in equations(jax.make_jaxpr(function)(X, Y, W)):
         if eqn.primitive.name == "cond":
             axes = varying(eqn.invars[0].aval)
@@ -123,7 +123,7 @@ def assert_no_divergent_sum(function):
             axes = varying(eqn.params["cond_jaxpr"].out_avals[0])
         else:
             continue
-        assert not any(axes & set(total.params["axes"]) for held in held_jaxprs(eqn.params) for total in sums(held))
+        assert not any(axes & set(total.params["axes"]) for held in jaxprs_in_params(eqn.params) for total in sums(held))
 
 
 def python(*arguments, code=None, check=True, cwd=None, **environment):

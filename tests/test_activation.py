@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import jaxshim
-from jaxshim._compat import is_at_least
+from jaxshim._jax.releases import is_at_least
 from support import W, X, Y, mapped, python
 
 COND = "cond-axes" if is_at_least("0.6") else "cond-rule"

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import jaxshim
-from jaxshim import _checking
+from jaxshim._cli.check import check
 from jaxshim.__main__ import main
 from support import ROOT, python
 
@@ -28,7 +28,7 @@ def test_check_shows_both_outcomes():
 
 
 def test_check_fails_when_a_patched_probe_does(capsys):
-    assert _checking.check([NAME], timeout=0.01) == 1
+    assert check([NAME], timeout=0.01) == 1
     assert "with:    FAILS, no answer in 0.01 s" in capsys.readouterr().out
 
 

@@ -3,7 +3,7 @@ import runpy
 
 import pytest
 
-from jaxshim._compat import is_at_least
+from jaxshim._jax.releases import is_at_least
 from support import ROOT, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

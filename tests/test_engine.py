@@ -8,9 +8,9 @@ import types
 import pytest
 
 import jaxshim
-from jaxshim import _edits
-from jaxshim._engine import Engine
-from jaxshim._patch import Patch, Releases
+from jaxshim._engine import edits as _edits
+from jaxshim._engine.engine import Engine
+from jaxshim._engine.patch import Patch, Releases
 
 NUMBERS = itertools.count()
 
@@ -27,8 +27,8 @@ def target(monkeypatch):
 
 def adding(target, name, *functions, amount=1, releases=Releases("1"), needs=()):  # noqa: B008
     add = lambda wrapped, x: wrapped(x) + amount
-    edits = lambda: [_edits.wrap(f"{target.__name__}:{function}", add, takes=("x",)) for function in functions]
-    return Patch(name, "a summary", f"the fault of {name}", {target.__name__: releases}, edits, lambda: None, needs)
+    edits = lambda: [_edits.wrap(f"{target.__name__}:{function}", add) for function in functions]
+    return Patch(name, "a summary", f"the bug of {name}", {target.__name__: releases}, edits, lambda: None, "", needs)
 
 
 def activated(*patches):
@@ -100,7 +100,7 @@ def test_disabled_nests_and_restores_after_an_error(target):
 def test_patch_with_a_changed_target_is_wholly_unapplied(target, change):
     change(target)
     patches = adding(target, "both", "first", "second"), adding(target, "fine", "first", amount=10)
-    with pytest.warns(jaxshim.PatchWarning, match="both is broken.*the fault of both") as warnings:
+    with pytest.warns(jaxshim.PatchWarning, match="both is broken.*the bug of both") as warnings:
         engine = activated(*patches)
     assert len(warnings) == 1 and target.first(0) == 10
     for explicit in (engine.apply, engine.require):
@@ -126,7 +126,7 @@ def test_toggles(target, monkeypatch, variable, value, applied):
     assert {name for name, state in states(engine).items() if state == "applied"} == applied
     assert target.first(0) == len(applied)
     for name in names.keys() - applied:
-        with pytest.raises(jaxshim.PatchError, match=f"the fault of {name}"):
+        with pytest.raises(jaxshim.PatchError, match=f"the bug of {name}"):
             engine.require(name)
 
 

@@ -6,7 +6,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import jaxshim
-from jaxshim._compat import is_at_least
+from jaxshim._jax.releases import is_at_least
 from support import AXES, LINE, MESH, W, X, Y, assert_close, assert_refused, assert_right, mapped
 
 

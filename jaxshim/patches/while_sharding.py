@@ -1,4 +1,4 @@
-"""Tell XLA that a loop's operands are manually sharded. It takes a constant for replicated."""
+"""Tell XLA that the operands of a loop or a psum are manually sharded. It takes a constant for replicated."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def edits() -> list[Edit]:
     return [
         jx,
         names,
-        wrap_entry(names.lowerings, jx.while_p, lower),
+        *(wrap_entry(names.lowerings, primitive, lower) for primitive in (jx.while_p, jx.psum_invariant_p)),
     ]
 
 
@@ -62,7 +62,7 @@ def probe() -> None:
 
 PATCH = Patch(
     name="while-sharding",
-    summary="a loop that a constant feeds, under jit (with the check off too)",
+    summary="a psum or a loop that a constant feeds, under jit (the loop with the check off too)",
     symptom='XLA: "Inconsistent while sharding among instructions"',
     requires={"jax": Releases("0.4.26", "0.4.32")},
     edits=edits,

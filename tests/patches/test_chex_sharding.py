@@ -4,7 +4,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxshim._patch import Releases
+from jaxshim._engine.patch import Releases
 from support import LINE, X, python
 
 chex = pytest.importorskip("chex")

@@ -5,8 +5,8 @@ import pytest
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxshim._compat import is_at_least
-from support import AXES, MODES, W, X, Y, assert_close, assert_right, mapped, new_tracker, reference
+from jaxshim._jax.releases import is_at_least
+from support import AXES, MODES, W, X, Y, assert_close, assert_right, mapped, check_vma, reference
 
 ALL = "eager jit grad grad-of-jit eager-grad"
 
@@ -98,7 +98,7 @@ def test_rule_that_sums_by_hand_is_not_summed_again():
             MODES["grad"](mapped(agree))(X, Y, W)
 
 
-@new_tracker
+@check_vma
 def test_wrong_shape_from_a_rule_keeps_jaxs_error():
     short = jax.custom_jvp(jnp.add)
     short.defjvp(lambda primals, tangents: (short(*primals), tangents[1][:2]))

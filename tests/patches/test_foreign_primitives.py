@@ -8,7 +8,7 @@ from jax._src import core, effects
 from jax.interpreters import ad, batching, mlir
 
 import jaxshim
-from support import AXES, MODES, W, X, Y, assert_close, assert_refused, assert_right, mapped, new_tracker, reference
+from support import AXES, MODES, W, X, Y, assert_close, assert_refused, assert_right, mapped, check_vma, reference
 
 
 def forgetful(first, *rest, **params):
@@ -92,7 +92,7 @@ def test_bad_declarations():
         jaxshim.declare_primitive(all_reduce(), reduces=AXES, varies="i")
 
 
-@new_tracker
+@check_vma
 def test_primitives_own_rule_wins():
     def abstract_eval(a, *, over):
         if hasattr(a, "mat"):

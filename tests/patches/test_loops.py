@@ -6,7 +6,7 @@ from jax import lax
 from jax.lax import scan
 
 import jaxshim
-from support import AXES, MODES, W, X, Y, assert_close, assert_refused, assert_right, mapped, new_tracker
+from support import AXES, MODES, W, X, Y, assert_close, assert_refused, assert_right, mapped, check_vma
 
 
 def test_scan_carry_starts_as_a_python_scalar():
@@ -100,7 +100,7 @@ def test_key_as_a_carry():
     assert_right(body)
 
 
-@new_tracker
+@check_vma
 def test_carry_that_is_only_passed_on_stays_replicated():
     body = lambda x, y, w: lax.while_loop(lambda c: c[0] < x[0], lambda c: (c[0] + c[1][0], c[1]), (0.0, w))[1]
     assert_right(body, "jit", varies=())

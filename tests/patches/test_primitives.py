@@ -10,7 +10,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import io_callback, sparse
 
-from jaxshim._compat import is_at_least
+from jaxshim._jax.releases import is_at_least
 from support import AXES, W, X, Y, assert_close, assert_refused, assert_right, mapped, since
 
 VECTOR = jax.ShapeDtypeStruct((3,), "float32")

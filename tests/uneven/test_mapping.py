@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxshim
 from jaxshim import uneven
-from jaxshim.patches._jaxprs import equations
+from jaxshim._jax.jaxprs import equations
 from support import LINE, MESH, assert_close, since, sums_inside
 
 V = np.array([1.5, 0.2, 3.0, 0.7, 2.1], "float32")

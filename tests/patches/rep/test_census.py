@@ -4,9 +4,9 @@ import importlib
 import jax
 from jax._src import core
 
-from support import MESH, assert_right, old_tracker
+from support import MESH, assert_right, check_rep
 
-pytestmark = old_tracker
+pytestmark = check_rep
 
 OPTIONAL = ("sparse", "pallas", "checkify", "custom_partitioning", "ode", "jet", "rnn")
 

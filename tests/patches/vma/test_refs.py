@@ -5,7 +5,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import jaxshim
-from jaxshim.patches.vma._tracker import new_ref
+from jaxshim._vma.refs import new_ref
 from support import LINE, W, X, Y, assert_close, assert_refused, assert_right, since
 
 pytestmark = since("0.7.1")

@@ -8,10 +8,10 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import jaxshim
-from jaxshim._patch import Releases
-from support import MODES, W, X, Y, assert_close, assert_right, mapped, new_tracker, since
+from jaxshim._engine.patch import Releases
+from support import MODES, W, X, Y, assert_close, assert_right, mapped, check_vma, since
 
-pytestmark = new_tracker
+pytestmark = check_vma
 
 
 @pytest.mark.parametrize("check", [True, False])
