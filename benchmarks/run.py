@@ -3,8 +3,11 @@
 python benchmarks/run.py [PART OF A NAME ...]
 """
 
+import contextlib
+import functools
 import gc
 import os
+import resource
 import statistics
 import subprocess
 import sys
@@ -22,6 +25,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxshim
+from jaxshim._jax.jaxprs import jaxprs_in_params
 
 ROUNDS = int(os.environ.get("ROUNDS", 30))
 
@@ -57,30 +61,71 @@ def mapped(body, check=True):
     return jaxshim.shard_map(body, mesh=mesh_of(2), in_specs=(P("i"), P()), out_specs=P("i"), check_vma=check)
 
 
-def loop_gradient():
-    def gradient(check):
-        f = mapped(lambda h, w: lax.scan(lambda h, _: (jnp.tanh(h @ w), None), h, None, length=200)[0], check)
-        return jax.jit(jax.grad(lambda w: f(h, w).sum()))
-
+def recurrence():
     h, w = np.random.default_rng(0).normal(size=(2, 128, 128)).astype("float32") / 11
-    h, on, off = h[:16], gradient(True), gradient(False)
-    yield "check on ÷ check off", ratio(lambda: seconds(on, w), lambda: seconds(off, w), 4 * ROUNDS)
-    yield "all-reduces in the program", on.lower(w).as_text().count("stablehlo.all_reduce")
-    with jaxshim.disabled():
-        yield "the same ratio on stock JAX", ratio(lambda: seconds(on, w), lambda: seconds(off, w), 4 * ROUNDS)
+    return lambda h, w: lax.scan(lambda h, _: (jnp.tanh(h @ w), None), h, None, length=200)[0], h[:16], w
 
 
-def nested_scans():
+def lstm():
+    import flax.linen as nn
+
+    model, x = nn.RNN(nn.OptimizedLSTMCell(128)), np.random.default_rng(0).normal(size=(16, 50, 64)).astype("float32")
+    start = lambda x: (0 * x[:, 0, :1] + jnp.zeros(128),) * 2  # It varies, so that stock JAX takes it too.
+    return lambda x, w: model.apply(w, x, initial_carry=start(x)), x, model.init(jax.random.key(0), x)
+
+
+def transformer():
+    import flax.linen as nn
+
+    class Tied(nn.Module):
+        @nn.compact
+        def __call__(self, tokens):
+            table = nn.Embed(4096, 128)
+            h = table(tokens) + self.param("positions", nn.initializers.normal(), (tokens.shape[1], 128))
+            for _ in range(2):
+                h += nn.SelfAttention(4)(nn.LayerNorm()(h))
+                h += nn.Dense(128)(nn.gelu(nn.Dense(256)(nn.LayerNorm()(h))))
+            return nn.logsumexp(table.attend(h), -1)
+
+    tokens = np.random.default_rng(0).integers(4096, size=(4, 16))
+    return lambda tokens, w: Tied().apply(w, tokens), tokens, Tied().init(jax.random.key(0), tokens)
+
+
+def all_reduced(jaxpr):
+    own = lambda eqn: sum(v.aval.size * v.aval.dtype.itemsize for v in eqn.invars) * eqn.primitive.name.startswith("psum")
+    held = lambda eqn: eqn.params.get("length", 1) * max(map(all_reduced, jaxprs_in_params(eqn.params)), default=0)
+    return sum(own(eqn) + held(eqn) for eqn in jaxpr.eqns)
+
+
+def gradients():
+    """The last two need flax."""
+    for build in (recurrence, lstm, transformer):
+        body, x, w = build()
+        x, w = (jax.device_put(a, NamedSharding(mesh_of(2), spec)) for a, spec in ((x, P("i")), (w, P())))
+        runs = {}
+        for side, check in (("check off", False), ("stock", True), ("jaxshim", True)):
+            slope = jax.grad(lambda w, x, f=mapped(body, check): f(x, w).sum())  # noqa: B008
+            with contextlib.nullcontext() if side == "jaxshim" else jaxshim.disabled():
+                yield f"{build.__name__}, KiB all-reduced, {side}", all_reduced(jax.make_jaxpr(slope)(w, x).jaxpr) / 1024
+                runs[side] = functools.partial(seconds, jax.jit(slope).lower(w, x).compile(), w, x)
+        for side in ("stock", "jaxshim"):
+            yield f"{build.__name__}, time, {side} ÷ check off", ratio(runs[side], runs["check off"])
+
+
+def hard_loops():
     def nest(x, depth):
-        step = lambda c, _: (c + (nest(x + c, depth - 1) if depth > 1 else x), None)
-        return lax.scan(step, jnp.zeros(x.shape), None, length=2)[0]
+        inner = lambda c: nest(x + c, depth - 1) if depth > 1 else jax.grad(lambda a: (a * a * x).sum())(c * x)
+        return lax.scan(lambda c, _: (c + inner(c), None), jnp.zeros(x.shape), None, length=2)[0]
 
-    def tracing(depth, check):
-        trace = lambda: jax.make_jaxpr(mapped(lambda x, w: nest(x, depth), check))(np.ones(4), 1.0)
+    def carries(x, count):
+        return lax.scan(lambda c, _: ([x, *(2 * each for each in c[:-1])], None), [jnp.zeros(x.shape)] * count, None, length=2)[0]
+
+    def tracing(body, size, check):
+        trace = lambda: jax.make_jaxpr(mapped(lambda x, w: body(x, size), check))(np.ones(4), 1.0)
         return lambda: seconds(trace, clock=time.process_time)
 
-    yield "tracing at depth 10, check on ÷ check off", ratio(tracing(10, True), tracing(10, False))
-    yield "depth 20 ÷ depth 10, check on (quadratic is 4)", ratio(tracing(20, True), tracing(10, True))
+    for label, body, size in (("12 loops around a gradient", nest, 12), ("300 carries that widen one by one", carries, 300)):
+        yield f"tracing {label}, check on ÷ check off", ratio(tracing(body, size, True), tracing(body, size, False), ROUNDS // 3)
 
 
 def chain(equations):
@@ -126,8 +171,29 @@ def tracing_and_lowering():
 
 
 def importing():
-    run = lambda modules: lambda: seconds(lambda: subprocess.check_call([sys.executable, "-c", f"import {modules}"]))
+    children = lambda: sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    start = lambda modules: subprocess.check_call([sys.executable, "-c", f"import {modules}"])
+    run = lambda modules: lambda: seconds(lambda: start(modules), clock=children)
     yield "import jaxshim, jax ÷ import jax", ratio(run("jaxshim, jax"), run("jax"))
+
+
+def uneven_overheads():
+    def layers(x, w):
+        for _ in range(30):
+            x = jax.nn.relu(x @ w)
+        return x
+
+    def compiling(rows):
+        jax.clear_caches()
+        f = jaxshim.uneven.shard_map(layers, **options)
+        return seconds(lambda: jax.jit(jax.grad(lambda w: f(np.ones((rows, 16)), w).sum())).lower(w).compile())
+
+    w, options = np.eye(16, dtype="float32"), {"mesh": mesh_of(4), "in_specs": (P("i"), P()), "out_specs": P("i")}
+    yield "compiling the gradient of 30 layers, 5 rows ÷ 8", ratio(lambda: compiling(5), lambda: compiling(8), ROUNDS // 6)
+    body = lambda x, w: jnp.tanh(x @ w) / lax.psum(x.sum(), "i")
+    short, full = jaxshim.uneven.shard_map(body, **options), jaxshim.shard_map(body, **options)
+    calls = (functools.partial(seconds, f, np.ones((rows, 16)), w) for f, rows in ((short, 5), (full, 8)))
+    yield "a repeated eager call ÷ plain shard_map's", ratio(*calls, ROUNDS // 3)
 
 
 def uneven_batch():
@@ -150,7 +216,7 @@ def uneven_batch():
 
 if __name__ == "__main__":
     print(f"JAX {jax.__version__}, {os.cpu_count()} cores")
-    for benchmark in (loop_gradient, nested_scans, tracing_and_lowering, importing, uneven_batch):
+    for benchmark in (gradients, hard_loops, tracing_and_lowering, importing, uneven_overheads, uneven_batch):
         if not sys.argv[1:] or any(part.lower() in benchmark.__name__ for part in sys.argv[1:]):
             for label, figure in benchmark():
-                print(f"{figure:6.2f}  {benchmark.__name__}: {label}", flush=True)
+                print(f"{figure:8.2f}  {benchmark.__name__}: {label}", flush=True)

@@ -1,5 +1,6 @@
 """A 2x2 mesh whose devices hold different data, and a reference that runs each device's share apart."""
 
+import contextlib
 import os
 import pathlib
 import subprocess
@@ -14,9 +15,9 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import jaxshim
-from jaxshim._jax.releases import is_at_least
+from hangs import trapped
 from jaxshim._jax.jaxprs import equations, jaxprs_in_params
-from jaxshim._jax.vma import varying
+from jaxshim._jax.releases import is_at_least
 
 ROOT = pathlib.Path(__file__).parent.parent
 AXES = ("i", "j")
@@ -34,6 +35,19 @@ check_rep = pytest.mark.skipif(is_at_least("0.6"), reason="for check_rep, before
 
 def since(release):
     return pytest.mark.skipif(not is_at_least(release), reason=f"needs JAX {release}")
+
+
+@contextlib.contextmanager
+def flag(name):
+    """Turn on one of JAX's flags, if this release has it."""
+    before = jax.config.values.get(name)
+    if before is not None:
+        jax.config.update(name, True)
+    try:
+        yield
+    finally:
+        if before is not None:
+            jax.config.update(name, before)
 
 
 def mapped(body, varies=AXES, **options):
@@ -94,8 +108,8 @@ def assert_close(got, want, tolerance=1e-4):
 def assert_right(body, modes="jit grad", varies=AXES, collectives=False, tolerance=1e-4, plain=None):
     for mode in modes.split():
         run = MODES[mode](mapped(body, varies))
-        if ("grad" in mode or mode == "remat") and is_at_least("0.6"):
-            assert_no_divergent_sum(run)  # Running one would hang.
+        if "grad" in mode or mode == "remat":
+            assert not trapped(jax.make_jaxpr(run)(X, Y, W))  # Running one would hang.
         assert_close(run(X, Y, W), MODES[mode](reference(plain or body, varies, collectives))(X, Y, W), tolerance)
 
 
@@ -112,18 +126,6 @@ def sums(jaxpr):
 def sums_inside(primitive, jaxpr):
     holders = [eqn for eqn in equations(jaxpr) if eqn.primitive.name == primitive]
     return [total for eqn in holders for held in jaxprs_in_params(eqn.params) for total in sums(held)]
-
-
-def assert_no_divergent_sum(function):
-    """No psum may run along an axis that a predicate above it varies along. Only check_vma's types tell."""
-    for eqn in equations(jax.make_jaxpr(function)(X, Y, W)):
-        if eqn.primitive.name == "cond":
-            axes = varying(eqn.invars[0].aval)
-        elif eqn.primitive.name == "while":
-            axes = varying(eqn.params["cond_jaxpr"].out_avals[0])
-        else:
-            continue
-        assert not any(axes & set(total.params["axes"]) for held in jaxprs_in_params(eqn.params) for total in sums(held))
 
 
 def python(*arguments, code=None, check=True, cwd=None, **environment):

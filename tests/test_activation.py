@@ -2,13 +2,14 @@
 
 import traceback
 
+import cloudpickle
 import jax
 import pytest
 from jax import lax
 
 import jaxshim
 from jaxshim._jax.releases import is_at_least
-from support import W, X, Y, mapped, python
+from support import W, X, Y, check_vma, mapped, python
 
 COND = "cond-axes" if is_at_least("0.6") else "cond-rule"
 LOOP, LOOP_TARGET = (
@@ -91,3 +92,45 @@ def test_own_frames_stay_out_of_tracebacks_and_source_locations():
     body = lambda x, y, w: lax.cond(x[0] > 0, lambda: w * x, lambda: w)
     printed = jax.make_jaxpr(mapped(body))(X, Y, W).pretty_print(source_info=True)
     assert __file__ in printed and package not in printed
+
+
+def test_what_pickles_on_stock_jax_loads_without_jaxshim(tmp_path):
+    body = lambda x: 2 * x
+    functions = [jax.vmap(body), jax.grad(lambda x: (x * x).sum()), lax.while_loop, lax.scan, lax.psum]
+    (tmp_path / "functions").write_bytes(cloudpickle.dumps(functions))
+    code = f"""
+        import pickle, sys, numpy
+        doubled, slope, *_ = pickle.load(open({str(tmp_path / "functions")!r}, "rb"))
+        print(doubled(numpy.ones(1)), slope(numpy.ones(1)), "jaxshim" in sys.modules)
+    """
+    assert python(code=code).stdout == "[2.] [2.] False\n"
+
+
+def test_second_copy_hands_over_to_the_first():
+    code = """
+        import sys, jax, jaxshim as first
+        for name in [name for name in sys.modules if name.split(".")[0] == "jaxshim"]:
+            del sys.modules[name]
+        import jaxshim
+        from jaxshim._catalogue import ENGINE
+        for name in ("custom-vjp-rule", "custom-vjp-axes"):
+            ENGINE.patches[name].probe()
+        print(jaxshim.status == first.status)
+    """
+    assert python(code=code).stdout == "True\n"
+
+
+@check_vma
+def test_undo_leaves_stock_jax_beneath_another_librarys_wrapper():
+    code = """
+        import jax, jaxshim
+        from jax._src import core
+        from jaxshim._probing import data, mapped
+        own, below = core.Primitive("own"), core.Primitive.bind
+        own.def_abstract_eval(lambda a, b: a)
+        core.Primitive.bind = lambda self, *args, **params: below(self, *args, **params)
+        for change in (jaxshim.apply, jaxshim.undo):
+            change()
+            print("pvary" in str(jax.make_jaxpr(mapped(own.bind, shared=1))(data(), 1.0)))
+    """
+    assert python(code=code).stdout == "True\nFalse\n"

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 import jaxshim
-from jaxshim._cli.check import check
 from jaxshim.__main__ import main
+from jaxshim._cli.check import check
 from support import ROOT, python
 
 NAME = "refusal-advice"
@@ -63,3 +63,10 @@ def test_run_passes_on_signals():
         process.stdout.readline()
         process.send_signal(signal.SIGTERM)
         assert process.wait(60) == 9
+
+
+@pytest.mark.parametrize("isolation", [[], ["-E"]])
+def test_run_keeps_the_interpreters_flags(isolation):
+    code = "import sys; print(sys.flags.optimize, sys.warnoptions, 'jaxshim' in sys.modules)"
+    process = python(*isolation, "-O", "-W", "error", "-m", "jaxshim", "run", "-c", code, cwd=ROOT)
+    assert process.stdout == "1 ['error'] True\n"

@@ -1,6 +1,9 @@
 """The engine, on patches to a package that the tests make up."""
 
+import functools
+import importlib
 import itertools
+import math
 import sys
 import threading
 import types
@@ -140,3 +143,89 @@ def test_unknown_name_lists_the_known_ones(target, monkeypatch):
     monkeypatch.setenv("JAXSHIM_STRICT", " True ")
     with pytest.raises(ValueError, match="JAXSHIM_ONLY"):
         activated(adding(target, "one", "second"))
+
+
+def patch_of(target, *edits):
+    return Patch("one", "a summary", "the bug of one", {target.__name__: Releases("1")}, lambda: edits, lambda: None, "")
+
+
+def plus_one(wrapped, *args, **kwargs):
+    return wrapped(*args, **kwargs) + 1
+
+
+def test_wrapper_that_cannot_pass_on_a_new_parameter_is_broken(target):
+    target.first = lambda x, scale=1: x * scale
+    with pytest.warns(jaxshim.PatchWarning, match=r"now takes \(x, scale\)"):
+        activated(adding(target, "one", "first"))
+    activated(patch_of(target, _edits.wrap(f"{target.__name__}:first", plus_one)))
+    assert target.first(2, scale=3) == 7
+
+
+def test_method_that_is_wrapped_twice_is_restored(target):
+    target.Box = type("Box", (), {"get": lambda self: 0})
+    original, edit = vars(target.Box)["get"], _edits.wrap(f"{target.__name__}:Box.get", plus_one)
+    undos = [edit(), edit()]
+    assert target.Box().get() == target.Box.get(target.Box()) == 2
+    for undo in undos:
+        undo()
+    assert vars(target.Box)["get"] is original
+
+
+def test_wrap_inside_reaches_those_who_hold_the_function(target):
+    decorate = lambda f: functools.wraps(f)(lambda x: 10 * f(x))
+    held = target.first = decorate(target.first)
+    engine = activated(patch_of(target, _edits.wrap_inside(f"{target.__name__}:first", plus_one)))
+    assert held(1) == 20
+    engine.undo()
+    assert held(1) == 10
+
+
+def test_shadow_reaches_one_module_alone(target):
+    target.math = math
+    engine = activated(patch_of(target, _edits.shadow(f"{target.__name__}:math", floor=plus_one)))
+    assert (target.math.floor(1.5), target.math.ceil(1.5), math.floor(1.5)) == (2, 2, 1)
+    engine.undo()
+    assert target.math is math
+
+
+def test_entries_are_restored_unless_replaced_since(target):
+    table = {"kept": abs, "wrapped": abs}
+    entries = [_edits.entry(table, key, 1) for key in ("kept", "new", "theirs")]
+    engine = activated(patch_of(target, *entries, _edits.wrap_entry(table, "wrapped", plus_one)))
+    assert (table["kept"], table["new"], table["wrapped"](-1)) == (1, 1, 2)
+    table["theirs"] = 2
+    engine.undo()
+    assert table == {"kept": abs, "wrapped": abs, "theirs": 2} and table["wrapped"] is abs
+
+
+def test_assigned_value_is_switched_off_for_those_who_kept_it(target):
+    engine = activated(patch_of(target, _edits.assign(f"{target.__name__}:third", lambda on: lambda: bool(on))))
+    kept = target.third
+    assert kept()
+    engine.undo()
+    assert not kept() and not hasattr(target, "third")
+
+
+def test_shared_edit_stays_while_any_patch_lists_it(target):
+    hook = _edits.shared(lambda: [_edits.wrap(f"{target.__name__}:first", plus_one)])
+    engine = activated(patch_of(target, hook), patch_of(target, hook)._replace(name="two"))
+    engine.undo("one")
+    assert target.first(0) == 1
+    engine.undo("two")
+    assert target.first(0) == 0
+
+
+@pytest.mark.parametrize("name, strict", [("late", ""), ("renamed", ""), ("renamed", "1")])
+def test_edit_that_waits_for_a_module(target, tmp_path, monkeypatch, name, strict):
+    module = f"late_{target.__name__}"
+    (tmp_path / f"{module}.py").write_text(f"{name} = lambda x: x")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("JAXSHIM_STRICT", strict)
+    late = _edits.WhenImported(module, lambda: [_edits.wrap(f"{module}:late", plus_one)])
+    engine = activated(patch_of(target, _edits.wrap(f"{target.__name__}:first", plus_one), late))
+    if name == "late":
+        assert importlib.import_module(module).late(0) == 1 and states(engine) == {"one": "applied"}
+        return
+    with pytest.raises(jaxshim.PatchError) if strict else pytest.warns(jaxshim.PatchWarning, match="one is broken"):
+        importlib.import_module(module)
+    assert target.first(0) == 0 and states(engine) != {"one": "applied"}

@@ -195,9 +195,9 @@ def _swap(
 
 def _layer(owner: Any, name: str, build: Callable[[Any, Switch], Any]) -> Undo:
     switch = [True]
-    layer = build(getattr(owner, name), switch)
-    setattr(owner, name, layer)
+    # Read from its class, a wrapped method would come bound, and be taken for another library's.
     top = lambda: getattr(owner, "__dict__", {}).get(name) or getattr(owner, name)
+    setattr(owner, name, layer := build(top(), switch))
     return _peeler(layer, switch, top, functools.partial(setattr, owner, name))
 
 

@@ -46,3 +46,19 @@ def test_gradient_of_a_sum_within_groups():
 def test_pmax_of_negative_floats_beside_integers():
     body = lambda x, y, w: lax.pmax((-abs(x), (9 * y).astype(int)), AXES)
     assert_right(body, "eager jit", varies=(), collectives=True)
+
+
+@pytest.mark.parametrize("check", [True, False])
+def test_derivatives_of_pmax_and_pmin_share_ties(check):
+    x = np.array([1.0, 3.0, 3.0, 2.0], "float32")
+    body = lambda x, w: lax.pmax(x * w, "i") ** 2 * x + lax.pmin(w, "i")
+    f = jaxshim.shard_map(body, mesh=LINE, in_specs=(P("i"), P()), out_specs=P("i"), check_vma=check)
+    plain = lambda x, w: (x * w).max() ** 2 * x + w
+    for derivative in (lambda f: jax.grad(f, (0, 1)), lambda f: jax.grad(jax.grad(f, 1), 1)):
+        got, want = (jax.jit(derivative(lambda *args, f=f: f(*args).sum()))(x, 2.0) for f in (f, plain))
+        assert_close(got, want)
+
+
+def test_one_mean_of_a_loss_and_its_metrics():
+    body = lambda x, y, w: lax.pmean((x * w, x > 0, y * w), "i")[0]
+    assert_right(body, "grad eager-grad remat", collectives=True)

@@ -6,7 +6,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxshim._jax.releases import is_at_least
-from support import AXES, MODES, W, X, Y, assert_close, assert_right, mapped, check_vma, reference
+from support import AXES, MODES, W, X, Y, assert_close, assert_right, check_vma, mapped, reference
 
 ALL = "eager jit grad grad-of-jit eager-grad"
 

@@ -8,7 +8,7 @@ from jax._src import core, effects
 from jax.interpreters import ad, batching, mlir
 
 import jaxshim
-from support import AXES, MODES, W, X, Y, assert_close, assert_refused, assert_right, mapped, check_vma, reference
+from support import AXES, MODES, W, X, Y, assert_close, assert_refused, assert_right, check_vma, mapped, reference
 
 
 def forgetful(first, *rest, **params):

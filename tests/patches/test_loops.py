@@ -6,7 +6,7 @@ from jax import lax
 from jax.lax import scan
 
 import jaxshim
-from support import AXES, MODES, W, X, Y, assert_close, assert_refused, assert_right, mapped, check_vma
+from support import AXES, MODES, W, X, Y, assert_close, assert_refused, assert_right, check_vma, mapped
 
 
 def test_scan_carry_starts_as_a_python_scalar():

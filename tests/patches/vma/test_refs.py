@@ -5,8 +5,9 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import jaxshim
+from jaxshim._engine.patch import Releases
 from jaxshim._vma.refs import new_ref
-from support import LINE, W, X, Y, assert_close, assert_refused, assert_right, since
+from support import LINE, W, X, assert_refused, assert_right, since
 
 pytestmark = since("0.7.1")
 
@@ -40,15 +41,12 @@ CONTENTS = {
 }
 
 
-def differentiates_without_shard_map(body, plain):
-    """On some releases JAX fails at the gradient of a ref all by itself."""
-    gradient = lambda f: jax.jit(jax.grad(lambda x, w: f(x, Y[0], w)[1].sum(), (0, 1)))(X[0], W)
-    try:
-        with jaxshim.disabled():
-            assert_close(gradient(body), gradient(plain))
-    except Exception:
-        return False
-    return True
+# There JAX fails at the gradient without shard_map too.
+WITHOUT_GRADIENT = {"while": Releases("0.7.1")}
+
+
+def modes(name):
+    return "jit" if name in WITHOUT_GRADIENT and WITHOUT_GRADIENT[name].include(jax.__version__) else "jit grad"
 
 
 @pytest.mark.parametrize("name", WRITERS)
@@ -60,7 +58,7 @@ def test_written_ref_varies(name):
         return before, ref[...]
 
     plain = lambda x, y, w: (w, CONTENTS[name](w, x))
-    assert_right(body, "jit grad" if differentiates_without_shard_map(body, plain) else "jit", plain=plain)
+    assert_right(body, modes(name), plain=plain)
     assert_right(lambda *args: body(*args)[0], "jit", varies=())
     assert_refused(lambda *args: body(*args)[1], varies=("i",))
 
@@ -71,7 +69,7 @@ def test_ref_that_is_only_read_stays_replicated():
         return ref[...], lax.cond(x[0] > 0, lambda: ref[...] * x, lambda: x) * ref[(x[1] > 1).astype(int)]
 
     plain = lambda x, y, w: (w, jnp.where(x[0] > 0, w * x, x) * w[(x[1] > 1).astype(int)])
-    assert_right(body, "jit grad" if differentiates_without_shard_map(body, plain) else "jit", plain=plain)
+    assert_right(body, modes("only read"), plain=plain)
     assert_right(lambda *args: body(*args)[0], "jit", varies=())
 
 

@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxshim
 from jaxshim._engine.patch import Releases
-from support import MODES, W, X, Y, assert_close, assert_right, mapped, check_vma, since
+from support import MODES, W, X, Y, assert_close, assert_right, check_vma, mapped, since
 
 pytestmark = check_vma
 

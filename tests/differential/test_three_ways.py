@@ -1,0 +1,78 @@
+"""Random programs, run without shard_map, on stock JAX and with jaxshim."""
+
+import contextlib
+import os
+import random
+import re
+
+import jax
+import pytest
+
+import jaxshim
+from hangs import trapped
+from programs import generate
+from support import AXES, MODES, W, X, Y, assert_close, flag, mapped, reference
+
+FIRST = int(os.environ.get("PROPERTY_START", 0))
+SEEDS = range(FIRST, FIRST + int(os.environ.get("PROPERTY_SEEDS", 24)))
+FLAGS = ["jax_remat3", "jax_scan3", "jax_custom_vjp3", "jax_custom_jvp3", "jax_check_tracer_leaks", "jax_enable_checks"]
+KINDS = ["switch", "switch", "scan", "call", "let", "jvp_rule", "solve", "narrow", "psum", "gather", "gradient"]
+KINDS += ["shared_solve", *["ref"] * hasattr(jax, "new_ref")]
+BY_MODE = {
+    **dict.fromkeys(["grad", "grad-of-jit", "remat"], ["backward_rule", "backward_rule", "summing_rule"]),
+    **dict.fromkeys(["jit", "vmap"], ["backward_rule", "while_loop"]),
+    "jvp": ["while_loop"],
+}
+
+
+def outcome(function):
+    """The results, or the error. What would hang is not run."""
+    try:
+        jaxpr = jax.make_jaxpr(function)(X, Y, W)
+        return AssertionError(f"would hang at {sums[0]}") if (sums := trapped(jaxpr)) else function(X, Y, W)
+    except Exception as error:
+        return error
+
+
+def is_right(got, want, tolerance):
+    with contextlib.suppress(AssertionError):
+        assert_close(got, want, tolerance)
+        return True
+    return False
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_right_or_refused_and_never_worse_than_stock(seed):
+    draw = random.Random(-seed)
+    mode = draw.choice(["grad", "grad", *BY_MODE])
+    kinds = [kind for kind in KINDS + BY_MODE[mode] if (kind, mode) != ("ref", "remat")]
+    program = generate(seed, kinds)
+    varies, tolerance = draw.choice([AXES, program.varies]), 5e-2 if "narrow" in program.drawn else 2e-3
+    want = MODES[mode](reference(program.twin, varies, collectives=True))(X, Y, W)
+    with flag(draw.choice([None, None, draw.choice(FLAGS)])):
+        got = outcome(MODES[mode](mapped(program.body, varies)))
+        if not isinstance(got, Exception):
+            assert_close(got, want, tolerance)
+            return
+        with jaxshim.disabled():
+            stock = outcome(MODES[mode](mapped(program.body, varies)))
+            unchecked = outcome(MODES[mode](mapped(program.body, varies, check_vma=False)))
+    is_refusal = isinstance(got, ValueError) and re.search(r"\.py:\d+", str(got)) and "require replication" not in str(got)
+    # JAX has gaps of its own, which show with the check off too.
+    if is_right(stock, want, tolerance) or not (is_refusal or isinstance(unchecked, Exception)):
+        raise got
+    pytest.skip(f"{'refused' if is_refusal else 'JAX cannot run it'}: {got}"[:200])
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_traces_what_stock_jax_does_where_its_types_are_true(seed):
+    kinds = [kind for kind in KINDS + BY_MODE["jit"] if kind not in ("gradient", "shared_solve")]
+    program = generate(seed, kinds, predicates=[2])
+    traced = lambda: re.sub(r"0x\w+", "", str(jax.make_jaxpr(mapped(program.body))(X, Y, W)))
+    with flag(random.Random(seed).choice([None, *FLAGS[:4]])):
+        try:
+            with jaxshim.disabled():
+                stock = traced()
+        except Exception as error:
+            pytest.skip(f"stock JAX refuses it: {error}"[:100])
+        assert traced() == stock

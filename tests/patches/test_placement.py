@@ -1,0 +1,76 @@
+"""On random dataflow graphs, a gradient all-reduces as few bytes as a search through every cut finds."""
+
+import itertools
+import os
+import random
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import PartitionSpec as P
+
+import jaxshim
+from jaxshim._jax.jaxprs import jaxprs_in_params
+from support import LINE, assert_close
+
+SIZES, INPUTS = [1, 2, 5, 16], 2
+
+
+def draw_graph(draw):
+    """The size of each value, the operands of each, and the values that meet varying data."""
+    sizes, operands = [draw.choice(SIZES) for _ in range(INPUTS)], [()] * INPUTS
+    for _ in range(7):
+        first = draw.randrange(len(sizes))
+        others = [n for n, size in enumerate(sizes) if size == sizes[first] and n != first]
+        is_sum = others and draw.random() < 0.5
+        operands.append((first, draw.choice(others)) if is_sum else (first,))
+        sizes.append(sizes[first] if is_sum else draw.choice(SIZES))
+    return sizes, operands, draw.sample(range(len(sizes)), draw.randint(2, 4))
+
+
+def least(sizes, operands, used):
+    inner = range(INPUTS, len(sizes))
+    choices = (set(wide) for count in range(len(sizes)) for wide in itertools.combinations(inner, count))
+    return 4 * min(sum(sizes[n] for n in {*used, *(m for each in wide for m in operands[each])} - wide) for wide in choices)
+
+
+def body_of(sizes, operands, used, wrap):
+    def losses(x, *values):
+        for size, given in list(zip(sizes, operands))[INPUTS:]:
+            first = values[given[0]]
+            matrix = np.cos(np.arange(size * len(first), dtype="float32")).reshape(size, -1) / 3
+            values += (first * values[given[1]] if len(given) > 1 else jnp.tanh(matrix @ first),)
+        return sum(jnp.sin(values[n] * x).sum() for n in used)
+
+    return lambda x, *weights: wrap(losses, x[0], weights)[None]
+
+
+WRAPS = [
+    lambda f, x, w: f(x, *w),
+    lambda f, x, w: jax.jit(f)(x, *w),
+    lambda f, x, w: jax.checkpoint(f)(x, *w),
+    lambda f, x, w: lax.scan(lambda h, _: (f(h, *w) / 9, None), x, None, length=3)[0],
+    lambda f, x, w: lax.cond(x > 0, lambda: f(x, *w), lambda: x),
+]
+
+
+def all_reduced(jaxpr):
+    total = 0
+    for eqn in jaxpr.eqns:
+        total += sum(4 * each.aval.size for each in eqn.invars) if eqn.primitive.name.startswith("psum") else 0
+        total += eqn.params.get("length", 1) * max(map(all_reduced, jaxprs_in_params(eqn.params)), default=0)
+    return total
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("PROPERTY_SEEDS", 20))))
+def test_cut_is_the_least(seed):
+    graph = draw_graph(random.Random(seed))
+    body, x = body_of(*graph, WRAPS[seed % len(WRAPS)]), np.array([0.5, -1.0, 2.0, -0.3], "float32")
+    weights = [np.linspace(0.2, 1, size, dtype="float32") for size in graph[0][:INPUTS]]
+    f = jaxshim.shard_map(body, mesh=LINE, in_specs=(P("i"), *[P()] * INPUTS), out_specs=P("i"))
+    slope = jax.grad(lambda weights: f(x, *weights).sum())
+    assert all_reduced(jax.make_jaxpr(slope)(weights).jaxpr) == least(*graph)
+    plain = jax.grad(lambda weights: lax.map(lambda row: body(row[None], *weights), x).sum())
+    assert_close(jax.jit(slope)(weights), jax.jit(plain)(weights))

@@ -1,0 +1,73 @@
+"""The layers of the package, and patches as its leaves."""
+
+import ast
+import importlib
+import pathlib
+import re
+import shutil
+
+import jax
+import pytest
+
+import jaxshim
+from jaxshim._catalogue import ENGINE
+from jaxshim._engine.engine import Engine
+from jaxshim._jax.names import Names
+from support import W, X, Y, mapped, python
+
+PACKAGE = pathlib.Path(jaxshim.__file__).parent
+SOURCES = sorted(PACKAGE.rglob("*.py"))
+LAYERS = [["_engine"], ["_jax"], ["_rules"], ["_rep", "_vma"], ["_api"], ["_probing"], ["patches"]]
+
+
+def imported(path):
+    """What a module imports as it runs, which leaves out what stands under TYPE_CHECKING."""
+    nodes = ast.parse(path.read_text()).body
+    froms = [f"{node.module}.{each.name}" for node in nodes if isinstance(node, ast.ImportFrom) for each in node.names]
+    return froms + [each.name for node in nodes if isinstance(node, ast.Import) for each in node.names]
+
+
+def test_imports_run_one_way():
+    rank = {name: n for n, names in enumerate(LAYERS) for name in names}
+    for path in SOURCES:
+        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        for name in imported(path):
+            package, layer, *_ = *name.split("."), ""
+            assert package not in ("jax", "numpy") and not name.startswith("jaxshim.patches."), (path, name)
+            if package == "jaxshim" and own in rank and layer != own:
+                assert rank[layer] < rank[own], (path, name)
+
+
+def test_each_patch_is_a_file_named_after_its_toggle():
+    files = {path.stem.replace("_", "-") for path in (PACKAGE / "patches").glob("[a-z]*.py")}
+    assert files == set(ENGINE.patches)
+    assert all(importlib.import_module(f"jaxshim.patches.{name.replace('-', '_')}").PATCH.name == name for name in files)
+
+
+def test_every_private_name_in_use_is_in_its_table():
+    for path in (path for path in SOURCES if path.parent.name != "startup"):
+        name = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
+        for alias, table in vars(importlib.import_module(name)).items():
+            if type(table) is Names:
+                used = set(re.findall(rf"(?<![\w.]){alias}\.(\w+)", path.read_text())) - {"home"}
+                assert used <= table._homes.keys(), path
+
+
+@pytest.mark.parametrize("name", [row.name for row in jaxshim.status() if row.state == "applied"])
+def test_the_rest_apply_without_any_one_patch(name):
+    body = lambda x, y, w: x * w + y
+    with jaxshim.disabled():
+        engine = Engine(patch for patch in ENGINE.patches.values() if patch.name != name)
+        try:
+            engine.apply()
+            assert "applied" in {row.state for row in engine.status()}
+            jax.make_jaxpr(jax.grad(lambda *args: mapped(body)(*args).sum(), 2))(X, Y, W)
+        finally:
+            engine.undo()
+
+
+def test_files_of_patches_can_be_deleted(tmp_path):
+    shutil.copytree(PACKAGE, tmp_path / "jaxshim", ignore=shutil.ignore_patterns("cond_*", "__pycache__"))
+    code = "import jaxshim, jax; print([row.name for row in jaxshim.status() if 'cond' in row.name])"
+    process = python(code=code, cwd=tmp_path, JAXSHIM_STRICT="1")
+    assert (process.stdout, process.stderr) == ("[]\n", "")
