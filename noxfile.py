@@ -27,7 +27,9 @@ def fitting(release):
 
 
 # The last release of each minor version, and of each set of patches that the declared ranges give.
-DISTINCT = sorted({key(each): each for each in RELEASES for key in (fitting, lambda r: Version(r).minor)}.values(), key=Version)
+DISTINCT = sorted(
+    {key(each): each for each in RELEASES for key in (fitting, lambda r: Version(r).minor)}.values(), key=Version
+)
 
 nox.options.default_venv_backend = "uv"
 nox.options.error_on_missing_interpreters = True
@@ -36,7 +38,9 @@ nox.options.sessions = ["lint", f"tests({RELEASES[0]})", "contracts"]
 
 def on_each(releases):
     python = lambda release: "3.9" if Version(release) <= Version("0.4.28") else "3.12"
-    return nox.parametrize("python, release", [nox.param(python(each), each, id=each) for each in dict.fromkeys(releases)])
+    return nox.parametrize(
+        "python, release", [nox.param(python(each), each, id=each) for each in dict.fromkeys(releases)]
+    )
 
 
 def run_tests(session, requirements, *arguments):

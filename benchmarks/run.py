@@ -92,7 +92,9 @@ def transformer():
 
 
 def all_reduced(jaxpr):
-    own = lambda eqn: sum(v.aval.size * v.aval.dtype.itemsize for v in eqn.invars) * eqn.primitive.name.startswith("psum")
+    own = lambda eqn: (
+        sum(v.aval.size * v.aval.dtype.itemsize for v in eqn.invars) * eqn.primitive.name.startswith("psum")
+    )
     held = lambda eqn: eqn.params.get("length", 1) * max(map(all_reduced, jaxprs_in_params(eqn.params)), default=0)
     return sum(own(eqn) + held(eqn) for eqn in jaxpr.eqns)
 
@@ -106,7 +108,10 @@ def gradients():
         for side, check in (("check off", False), ("stock", True), ("jaxshim", True)):
             slope = jax.grad(lambda w, x, f=mapped(body, check): f(x, w).sum())  # noqa: B008
             with contextlib.nullcontext() if side == "jaxshim" else jaxshim.disabled():
-                yield f"{build.__name__}, KiB all-reduced, {side}", all_reduced(jax.make_jaxpr(slope)(w, x).jaxpr) / 1024
+                yield (
+                    f"{build.__name__}, KiB all-reduced, {side}",
+                    all_reduced(jax.make_jaxpr(slope)(w, x).jaxpr) / 1024,
+                )
                 runs[side] = functools.partial(seconds, jax.jit(slope).lower(w, x).compile(), w, x)
         for side in ("stock", "jaxshim"):
             yield f"{build.__name__}, time, {side} ÷ check off", ratio(runs[side], runs["check off"])
@@ -118,14 +123,22 @@ def hard_loops():
         return lax.scan(lambda c, _: (c + inner(c), None), jnp.zeros(x.shape), None, length=2)[0]
 
     def carries(x, count):
-        return lax.scan(lambda c, _: ([x, *(2 * each for each in c[:-1])], None), [jnp.zeros(x.shape)] * count, None, length=2)[0]
+        return lax.scan(
+            lambda c, _: ([x, *(2 * each for each in c[:-1])], None), [jnp.zeros(x.shape)] * count, None, length=2
+        )[0]
 
     def tracing(body, size, check):
         trace = lambda: jax.make_jaxpr(mapped(lambda x, w: body(x, size), check))(np.ones(4), 1.0)
         return lambda: seconds(trace, clock=time.process_time)
 
-    for label, body, size in (("12 loops around a gradient", nest, 12), ("300 carries that widen one by one", carries, 300)):
-        yield f"tracing {label}, check on ÷ check off", ratio(tracing(body, size, True), tracing(body, size, False), ROUNDS // 3)
+    for label, body, size in (
+        ("12 loops around a gradient", nest, 12),
+        ("300 carries that widen one by one", carries, 300),
+    ):
+        yield (
+            f"tracing {label}, check on ÷ check off",
+            ratio(tracing(body, size, True), tracing(body, size, False), ROUNDS // 3),
+        )
 
 
 def chain(equations):
@@ -189,7 +202,10 @@ def uneven_overheads():
         return seconds(lambda: jax.jit(jax.grad(lambda w: f(np.ones((rows, 16)), w).sum())).lower(w).compile())
 
     w, options = np.eye(16, dtype="float32"), {"mesh": mesh_of(4), "in_specs": (P("i"), P()), "out_specs": P("i")}
-    yield "compiling the gradient of 30 layers, 5 rows ÷ 8", ratio(lambda: compiling(5), lambda: compiling(8), ROUNDS // 6)
+    yield (
+        "compiling the gradient of 30 layers, 5 rows ÷ 8",
+        ratio(lambda: compiling(5), lambda: compiling(8), ROUNDS // 6),
+    )
     body = lambda x, w: jnp.tanh(x @ w) / lax.psum(x.sum(), "i")
     short, full = jaxshim.uneven.shard_map(body, **options), jaxshim.shard_map(body, **options)
     calls = (functools.partial(seconds, f, np.ones((rows, 16)), w) for f, rows in ((short, 5), (full, 8)))

@@ -20,14 +20,33 @@ def named(eqn):
 def trapped(jaxpr):
     """The collectives in all shard_maps of a jaxpr that stand under a predicate which differs along their axes."""
     found = []
-    for eqn in getattr(jaxpr, "jaxpr", jaxpr).eqns:
-        if eqn.primitive.name == "shard_map":
-            specs = eqn.params.get("in_specs") or [each.values() for each in eqn.params.get("in_names", ())]
-            inputs = [{n for entry in spec for n in (entry if isinstance(entry, tuple) else [entry])} - {None} for spec in specs]
-            results(held(eqn)[0], inputs, set(), found)
-        else:
-            found += [each for inner in held(eqn) for each in trapped(inner)]
+    outside(jaxpr.jaxpr, [], found)
     return found
+
+
+def outside(jaxpr, inputs, found):
+    """A residual may be split along axes where it is equal, so each result's spec and true axes are passed on."""
+    known = dict(zip(map(id, jaxpr.invars), inputs))
+    for eqn in jaxpr.eqns:
+        operands, bodies, after = [known.get(id(each)) for each in eqn.invars], held(eqn), []
+        if eqn.primitive.name == "shard_map":
+            ins, outs = (eqn.params.get(f"{side}_specs", eqn.params.get(f"{side}_names")) for side in ("in", "out"))
+            axes = [each[1] if each and each[0] == spec else mentioned(spec) for each, spec in zip(operands, ins)]
+            after = zip(outs, results(bodies[0], axes, set(), found))
+        elif len(bodies) == 1 and eqn.primitive.name != "scan" and len(bodies[0].invars) == len(operands):
+            after = outside(bodies[0], operands, found)
+        elif eqn.primitive.name in ("reduce_precision", "name", "copy"):
+            after = operands
+        else:
+            for body in bodies:
+                outside(body, [], found)
+        known.update(zip(map(id, eqn.outvars), after))
+    return [known.get(id(each)) for each in jaxpr.outvars]
+
+
+def mentioned(spec):
+    entries = spec.values() if isinstance(spec, dict) else spec
+    return {name for entry in entries for name in (entry if isinstance(entry, tuple) else [entry])} - {None}
 
 
 def results(jaxpr, inputs, predicate, found):
@@ -53,19 +72,29 @@ def step(eqn, operands, predicate, found):
             carry = [old | new | count for old, new in zip(carry, after)]
         return carry
     if name == "scan":
-        start, count = map(len, params["ft_in"].unpack()[:2]) if "ft_in" in params else (params["num_consts"], params["num_carry"])
+        start, count = (
+            map(len, params["ft_in"].unpack()[:2]) if "ft_in" in params else (params["num_consts"], params["num_carry"])
+        )
         for _ in range(3):
             after = results(bodies[0], operands, predicate, found)
-            operands = [each | after[n - start] if start <= n < start + count else each for n, each in enumerate(operands)]
+            operands = [
+                each | after[n - start] if start <= n < start + count else each for n, each in enumerate(operands)
+            ]
         return operands[start : start + count] + after[count:]
     if len(bodies) == 1 and (len(bodies[0].invars), len(bodies[0].outvars)) == (len(operands), len(eqn.outvars)):
         return results(bodies[0], operands, predicate, found)
     if name.startswith(EQUALIZING):
-        found += [eqn] if named(eqn) & predicate and name != "pinvariant" else []
+        is_dead = all(type(each).__name__ == "DropVar" for each in eqn.outvars)  # It is dropped before it runs.
+        found += [eqn] if named(eqn) & predicate and name != "pinvariant" and not is_dead else []
         return [each - named(eqn) for each in operands]
     if name == "custom_linear_solve":
         lengths = params["const_lengths"]
         solve = params["jaxprs"].solve.jaxpr
-        return results(solve, operands[lengths.matvec + lengths.vecmat :][: lengths.solve] + operands[sum(lengths) :], predicate, found)
+        return results(
+            solve,
+            operands[lengths.matvec + lengths.vecmat :][: lengths.solve] + operands[sum(lengths) :],
+            predicate,
+            found,
+        )
     common = set().union(*operands, named(eqn) if name == "axis_index" else ())
     return operands if name in ("pvary", "pbroadcast") else [common] * len(eqn.outvars)

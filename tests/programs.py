@@ -39,7 +39,10 @@ def product(a, b):
 def with_backward_rule(style):
     f = jax.custom_vjp(product)
     rules = {
-        "by hand": (lambda a, b: (f(a, b), (a, b, jnp.cos(a * b + 0.3))), lambda r, g: (g * r[2] * r[1], g * r[2] * r[0])),
+        "by hand": (
+            lambda a, b: (f(a, b), (a, b, jnp.cos(a * b + 0.3))),
+            lambda r, g: (g * r[2] * r[1], g * r[2] * r[0]),
+        ),
         "saved pullback": (lambda a, b: jax.vjp(product, a, b), lambda pullback, g: pullback(g)),
         "gradient": (lambda a, b: (f(a, b), (a, b)), lambda r, g: jax.vjp(product, *r)[1](g)),
     }
@@ -82,7 +85,10 @@ class Generator:
 
     def let(self, place):
         first, rest = self.node(place.inner()), self.node(place.inner(1))
-        return Node(lambda v, plain: rest.run([*v, first.run(v, plain)], plain), lambda axes: rest.axes([*axes, first.axes(axes)]))
+        return Node(
+            lambda v, plain: rest.run([*v, first.run(v, plain)], plain),
+            lambda axes: rest.axes([*axes, first.axes(axes)]),
+        )
 
     def call(self, place):
         wrap = self.random.choice([jax.jit, jax.checkpoint])
@@ -98,7 +104,10 @@ class Generator:
     def switch(self, place):
         (chooser, banned), column = self.predicate(), self.random.randrange(3)
         inner = place.inner(banned=banned)
-        branches = [self.node(inner._replace(depth=self.random.randint(0, inner.depth))) for _ in range(self.random.choice([2, 3]))]
+        branches = [
+            self.node(inner._replace(depth=self.random.randint(0, inner.depth)))
+            for _ in range(self.random.choice([2, 3]))
+        ]
 
         def run(v, plain):
             index = jnp.clip((v[chooser][column] + 1).astype(int), 0, len(branches) - 1)
@@ -131,10 +140,14 @@ class Generator:
 
     def while_loop(self, place):
         n, banned = self.predicate()
-        return self.loop(place, lambda v: jnp.minimum((1.5 * abs(v[n][0])).astype(int) + (n == 2), 2), 2, GIVEN[n], banned)
+        return self.loop(
+            place, lambda v: jnp.minimum((1.5 * abs(v[n][0])).astype(int) + (n == 2), 2), 2, GIVEN[n], banned
+        )
 
     def backward_rule(self, place):
-        return self.binary(place, with_backward_rule(self.random.choice(["by hand", "saved pullback", "gradient"])), product)
+        return self.binary(
+            place, with_backward_rule(self.random.choice(["by hand", "saved pullback", "gradient"])), product
+        )
 
     def jvp_rule(self, place):
         return self.binary(place, with_jvp_rule(), product)
@@ -213,4 +226,6 @@ class Program(NamedTuple):
 def generate(seed, kinds, predicates=(0, 1, 2), depth=3):
     generator = Generator(seed, kinds, predicates)
     node = generator.node(Place(depth))
-    return Program(lambda *v: node.run(v, False), lambda *v: node.run(v, True), tuple(sorted(node.axes(GIVEN))), generator.drawn)
+    return Program(
+        lambda *v: node.run(v, False), lambda *v: node.run(v, True), tuple(sorted(node.axes(GIVEN))), generator.drawn
+    )

@@ -13,7 +13,7 @@ from support import W, X, Y, check_vma, mapped, python
 
 COND = "cond-axes" if is_at_least("0.6") else "cond-rule"
 LOOP, LOOP_TARGET = (
-    ("loop-axes", "jax._src.lax.control_flow.loops._check_carry_type")
+    ("loop-axes", "jax._src.lax.control_flow.loops.core")
     if is_at_least("0.6")
     else ("custom-vjp-rule", "jax.experimental.shard_map._rewrite_bwd")
 )

@@ -22,8 +22,12 @@ CALLS = {
     'print(jax.jit(jaxshim.shard_map(lambda x, w: lax.all_gather(x, "i"), **options()))(x, 2.0).T)': ["can-check"],
     "print(jax.jit(jaxshim.shard_map(lambda x, w: x * w, **options()))(x, 2.0))": ["false-claim"],
     'print(jax.jit(jaxshim.shard_map(lambda x, w: lax.pmean(own(x, w), "i"), **options()))(x, 2.0))': [CHANGES],
-    'print(jaxshim.shard_map(lambda x, w: lax.pmean(own(x, jaxshim.pvary(w, "i")), "i"), **options())(x, 2.0))': ["can-check"],
-    'print(jax.grad(lambda w: jaxshim.shard_map(lambda x, w: x * clip(w), **options("i"))(x, w).sum())(2.0))': ["changes-with-check"],
+    'print(jaxshim.shard_map(lambda x, w: lax.pmean(own(x, jaxshim.pvary(w, "i")), "i"), **options())(x, 2.0))': [
+        "can-check"
+    ],
+    'print(jax.grad(lambda w: jaxshim.shard_map(lambda x, w: x * clip(w), **options("i"))(x, w).sum())(2.0))': [
+        "changes-with-check"
+    ],
     'jax.eval_shape(jaxshim.shard_map(lambda x, w: lax.cond(x[0] > 0, lambda: x * lax.psum(x, "i"), lambda: x), '
     '**options("i")), x, 2.0)': ["may-hang"],
     'print(jaxshim.shard_map(lambda x, w: x * w, **options("i", check=True))(x, 2.0))': [],

@@ -146,7 +146,9 @@ def test_unknown_name_lists_the_known_ones(target, monkeypatch):
 
 
 def patch_of(target, *edits):
-    return Patch("one", "a summary", "the bug of one", {target.__name__: Releases("1")}, lambda: edits, lambda: None, "")
+    return Patch(
+        "one", "a summary", "the bug of one", {target.__name__: Releases("1")}, lambda: edits, lambda: None, ""
+    )
 
 
 def plus_one(wrapped, *args, **kwargs):

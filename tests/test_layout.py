@@ -41,7 +41,9 @@ def test_imports_run_one_way():
 def test_each_patch_is_a_file_named_after_its_toggle():
     files = {path.stem.replace("_", "-") for path in (PACKAGE / "patches").glob("[a-z]*.py")}
     assert files == set(ENGINE.patches)
-    assert all(importlib.import_module(f"jaxshim.patches.{name.replace('-', '_')}").PATCH.name == name for name in files)
+    assert all(
+        importlib.import_module(f"jaxshim.patches.{name.replace('-', '_')}").PATCH.name == name for name in files
+    )
 
 
 def test_every_private_name_in_use_is_in_its_table():

@@ -7,7 +7,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxshim
 from jaxshim._jax.releases import is_at_least
-from support import AXES, LINE, MESH, W, X, Y, assert_close, assert_refused, assert_right, mapped
+from support import AXES, LINE, MESH, W, X, Y, assert_close, assert_right, mapped
 
 
 def test_shard_map_as_a_decorator():
@@ -62,7 +62,7 @@ def test_pvary_accepts_what_already_varies():
     assert_right(body, "eager jit grad vmap")
     assert_right(jax.jit(body))
     assert_right(lambda x, y, w: jaxshim.pvary(w, ["i"]), varies=("i",))
-    assert_refused(lambda x, y, w: jaxshim.pvary(w, "i"))
+    assert_right(lambda x, y, w: jaxshim.pvary(w, "i"), varies=())  # It makes nothing differ.
     assert_close(mapped(lambda x, y, w: jaxshim.pvary(x, "i"), check_vma=False)(X, Y, W), X)
 
 

@@ -30,5 +30,7 @@ def test_state_of_an_nnx_model_is_kept():
     batch, plain = np.cos(np.arange(32.0) ** 2).reshape(8, 4), model_of(None)
     got = jax.jit(names["step"])(names["params"], names["rest"], batch)
     want = nnx.grad(lambda model: (model(batch) ** 2).mean())(plain), nnx.split(plain, nnx.Param, ...)[2]
-    numbers = lambda tree: [x for x in jax.tree_util.tree_leaves(tree) if not jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)]
+    numbers = lambda tree: [
+        x for x in jax.tree_util.tree_leaves(tree) if not jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+    ]
     assert_close(numbers(got), numbers(want))

@@ -33,7 +33,10 @@ class Place(TypedDict):
 def audit(program: Sequence[str], json_path: str | None) -> int:
     arguments, environment = command(program)
     # A file that cannot be written should fail before a long run, and not after it.
-    with open(json_path, "w") if json_path else contextlib.nullcontext() as output, tempfile.TemporaryDirectory() as folder:
+    with (
+        open(json_path, "w") if json_path else contextlib.nullcontext() as output,
+        tempfile.TemporaryDirectory() as folder,
+    ):
         status = _run(arguments, {**environment, "JAXSHIM_AUDIT": folder})
         lines = [line for path in sorted(pathlib.Path(folder).iterdir()) for line in path.read_text().splitlines()]
         places = merged(map(json.loads, lines))

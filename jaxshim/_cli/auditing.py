@@ -27,7 +27,13 @@ from jaxshim._rules.findings import findings
 from jaxshim._rules.gradients import gradient_marks
 from jaxshim._rules.identities import NOTES_UNCHECKED_PVARY, pvary_later
 
-_NOT_THE_PROGRAMS = ("jax._src.shard_map", "jax.experimental.shard_map", "jax._src.pmap", "jax._src.linear_util", "jaxshim.patches")
+_NOT_THE_PROGRAMS = (
+    "jax._src.shard_map",
+    "jax.experimental.shard_map",
+    "jax._src.pmap",
+    "jax._src.linear_util",
+    "jaxshim.patches",
+)
 
 
 def start(folder: str) -> None:
@@ -69,7 +75,11 @@ def _note_place(wrapped: Callable[..., Any], f: Any, *args: Any, **kwargs: Any) 
 def _run_body(f: Callable[..., Any], *args: Any) -> Any:
     """Beneath a gradient, custom rules and the links of inner gradients are gone. So look above it."""
     body = CURRENT.get()
-    if body is None or body.is_checked or not any(isinstance(x, (jx.JVPTracer, jx.LinearizeTracer or ())) for x in body.args):
+    if (
+        body is None
+        or body.is_checked
+        or not any(isinstance(x, (jx.JVPTracer, jx.LinearizeTracer or ())) for x in body.args)
+    ):
         return f(*args)
     structures = []
 

@@ -67,18 +67,22 @@ def wrap(target: str, wrapper: Wrapper, *, ends_with: Sequence[str] = ()) -> Edi
     """
 
     def apply() -> Undo:
-        _check_parameters(target, wrapper, ends_with)
+        _check_parameters(target, find(target), wrapper, ends_with)
         return _layer(*_owner(target), lambda function, switch: _wrapped(function, wrapper, switch, target))
 
     return apply
 
 
-def wrap_inside(target: str, wrapper: Wrapper) -> Edit:
-    """Wrap a decorated function beneath its decorator, which reaches those who already hold it."""
+def wrap_inside(target: str, wrapper: Wrapper, *, function: Any = None) -> Edit:
+    """Wrap a decorated function beneath its decorator, which reaches those who already hold it.
+
+    Give the `function` itself where looking it up would warn.
+    """
 
     def apply() -> Undo:
-        _check_parameters(target, wrapper, ())
-        layers, inner = [find(target)], inspect.unwrap(find(target))
+        layers = [function or find(target)]
+        inner = inspect.unwrap(layers[0])
+        _check_parameters(target, layers[0], wrapper, ())
         for layer in layers:
             for cell in getattr(layer, "__closure__", None) or ():
                 if inspect.isfunction(held := cell.cell_contents) and held not in layers:
@@ -138,9 +142,9 @@ def wrap_entry(table: MutableMapping[Any, Any], key: Hashable, wrapper: Wrapper)
     return apply
 
 
-def around(function: Callable[..., Any], wrapper: Wrapper, target: str | None = None) -> Any:
-    """Wrap a function that is handed to users. It pickles as the function alone, or as the name `target`."""
-    return _wrapped(function, wrapper, [True], target)
+def around(function: Callable[..., Any], wrapper: Wrapper) -> Any:
+    """Wrap a function that is handed to users. It pickles as the function alone."""
+    return _wrapped(function, wrapper, [True], None)
 
 
 class _Latest:
@@ -223,9 +227,8 @@ def _owner(target: str) -> tuple[Any, str]:
     return find(f"{module}:{parents}"), name
 
 
-def _check_parameters(target: str, wrapper: Wrapper, last: Sequence[str]) -> None:
+def _check_parameters(target: str, function: Any, wrapper: Wrapper, last: Sequence[str]) -> None:
     """The wrapper's names must be the target's, and it must pass on any parameter that it does not name."""
-    function = find(target)
     if not callable(function):
         raise TargetError(f"{target} is no longer a function")
     if last and isinstance(function, functools.partial):

@@ -181,7 +181,9 @@ class Engine:
             if name not in self._broken:
                 self._applied[name] = undo.pop_all()
 
-    def _apply_edits(self, name: str, undo: contextlib.ExitStack, edits: Callable[[], Iterable[Edit | WhenImported]]) -> None:
+    def _apply_edits(
+        self, name: str, undo: contextlib.ExitStack, edits: Callable[[], Iterable[Edit | WhenImported]]
+    ) -> None:
         try:
             for edit in edits():
                 if not isinstance(edit, WhenImported):

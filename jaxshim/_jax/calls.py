@@ -45,4 +45,6 @@ def mentioned(spec: Spec) -> Axes | None:
     if not isinstance(spec, jax.sharding.PartitionSpec):
         return None
     entries = spec.partitions if hasattr(spec, "partitions") else spec
-    return union(as_axes(entry) for entry in entries if entry is not None) | as_axes(getattr(spec, "unreduced", None) or NO_AXES)
+    return union(as_axes(entry) for entry in entries if entry is not None) | as_axes(
+        getattr(spec, "unreduced", None) or NO_AXES
+    )

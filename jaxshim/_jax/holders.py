@@ -36,7 +36,9 @@ def with_bodies(eqn: JaxprEqn, bodies: Sequence[Body], operands: Sequence[Value]
     """The bodies may close over values and change shapes. A while_loop has its step first, and then its test."""
     with at(eqn):
         if eqn.primitive is jx.cond_p:
-            return lax.switch(operands[0], [lambda *args, body=body: list(body(*args)) for body in bodies], *operands[1:])
+            return lax.switch(
+                operands[0], [lambda *args, body=body: list(body(*args)) for body in bodies], *operands[1:]
+            )
         if eqn.primitive is jx.scan_p:
             return _scan(eqn.params, bodies[0], operands)
         if eqn.primitive is jx.while_p:

@@ -222,7 +222,9 @@ class Scope(dict["Atom", Value]):
         self.update(zip(eqn.outvars, how(eqn, self.read(eqn.invars))))
 
 
-def interpret(jaxpr: Jaxpr, args: Iterable[Value], how: Callable[[JaxprEqn, list[Value]], Iterable[Value]]) -> list[Value]:
+def interpret(
+    jaxpr: Jaxpr, args: Iterable[Value], how: Callable[[JaxprEqn, list[Value]], Iterable[Value]]
+) -> list[Value]:
     scope = Scope(jaxpr, args)
     for eqn in opened(jaxpr).eqns:
         scope.run(eqn, how)

@@ -24,11 +24,12 @@ class Names:
     """A table of names. As an edit it changes nothing, but fails unless all of them are there."""
 
     def __init__(self, **homes: str) -> None:
-        self._homes = homes
+        self._homes, self._is_whole = homes, False
 
     def __call__(self) -> Undo:
-        for name in self._homes:
+        for name in () if self._is_whole else self._homes:
             self._find(name)
+        self._is_whole = True
         return lambda: None
 
     def __getattr__(self, name: str) -> Any:

@@ -63,7 +63,9 @@ BEFORE_RUNNING: dict[str, Callable[[JaxprEqn], None]] = {}
 """Each is shown an equation of an eager body once it is noted, and may refuse to let it run."""
 
 
-def _note(wrapped: Callable[..., Any], primitive: Primitive, operands: Any, params: Params, /, *args: Any, **kw: Any) -> Any:
+def _note(
+    wrapped: Callable[..., Any], primitive: Primitive, operands: Any, params: Params, /, *args: Any, **kw: Any
+) -> Any:
     frame = _eager.get()
     if frame is None or "abstract_eval" not in vars(primitive):
         return wrapped(primitive, operands, params, *args, **kw)
@@ -121,7 +123,9 @@ class Recording:
         if self.is_eager or not entries:
             return entries
         if not is_at_least("0.7"):  # Scalars become literals only once the jaxpr is built.
-            is_scalar = lambda variable, value: not isinstance(value, jx.Tracer) and getattr(variable.aval, "shape", None) == ()
+            is_scalar = lambda variable, value: (
+                not isinstance(value, jx.Tracer) and getattr(variable.aval, "shape", None) == ()
+            )
             literals = {v: jx.Literal(x, v.aval) for v, x in self._frame.constvar_to_val.items() if is_scalar(v, x)}
             inline = lambda atom: literals.get(atom, atom) if is_variable(atom) else atom
             return [eqn.replace(invars=list(map(inline, eqn.invars))) for eqn in entries]

@@ -30,7 +30,9 @@ OWN_TYPES: contextvars.ContextVar[Mapping[int, Forward]] = contextvars.ContextVa
 """While a varying branch is rewritten: the types that each custom_vjp in it had, by the identity of its rule."""
 
 
-def after(function: WrappedFun, change: Callable[[Sequence[Value], Sequence[Value], Recording], Sequence[Value]]) -> WrappedFun:
+def after(
+    function: WrappedFun, change: Callable[[Sequence[Value], Sequence[Value], Recording], Sequence[Value]]
+) -> WrappedFun:
     """Let a WrappedFun's caller have `change(args, results, what it bound)` for its results."""
 
     def steps(*args: Value) -> Generator[Any, Any, None]:
@@ -43,7 +45,9 @@ def after(function: WrappedFun, change: Callable[[Sequence[Value], Sequence[Valu
 
 def untraced(args: Sequence[Value]) -> list[Value]:
     """Rules must see zeros, and the flags that tell of them, as they are."""
-    return [x.val if isinstance(x, jx.RewriteTracer) and isinstance(x.val, (jx.SymbolicZero, bool)) else x for x in args]
+    return [
+        x.val if isinstance(x, jx.RewriteTracer) and isinstance(x.val, (jx.SymbolicZero, bool)) else x for x in args
+    ]
 
 
 def axes_of(mesh: Mesh, values: Sequence[Value]) -> Types:

@@ -99,7 +99,9 @@ def check_by(rule: Rule, mesh: Mesh, /, *reps: Rep, **params: Any) -> list[set[H
     return replicated(mesh, rule(CheckRep(mesh, is_rewritten=True), varying(mesh, reps), params).results)
 
 
-def rewrite_by(rule: Rule, primitive: Primitive, mesh: Mesh, reps: Sequence[Rep], /, *operands: Value, **params: Any) -> Any:
+def rewrite_by(
+    rule: Rule, primitive: Primitive, mesh: Mesh, reps: Sequence[Rep], /, *operands: Value, **params: Any
+) -> Any:
     have = varying(mesh, reps)
     typing = rule(CheckRep(mesh), have, params)
     widened = [pvary(mesh, *each) for each in zip(operands, have, typing.operands)]

@@ -71,7 +71,9 @@ def ambiguous(body: Body) -> Iterator[Finding]:
     variance = body.variance
     gradients = steps_by_gradient(variance.graph)
     for axis in variance.split:
-        yield from _needless_sums(body, {taken: steps for taken, steps in gradients.items() if axis in taken[0].loss}, axis)
+        yield from _needless_sums(
+            body, {taken: steps for taken, steps in gradients.items() if axis in taken[0].loss}, axis
+        )
     for (gradient, scope), steps in gradients.items():
         arguments, outputs = ([scope.find(link.atom) for link in links] for links in gradient.point or ((), ()))
         decided = union(variance.axes(node, Sense.DECIDED) - variance.axes(node, Sense.STOCK) for node in arguments)
@@ -84,7 +86,12 @@ def trapped(variance: Variance) -> Iterator[Finding]:
     """Each implicit sum under a predicate that can differ. No claim can need it, and running it may hang."""
     for (gradient, _), steps in steps_by_gradient(variance.graph).items():
         for axis in gradient.loss:
-            if any(axis in variance.axes(node) for step in steps if _made(step, Sum, axis) for node in step.scope.predicates):
+            if any(
+                axis in variance.axes(node)
+                for step in steps
+                if _made(step, Sum, axis)
+                for node in step.scope.predicates
+            ):
                 yield Finding(gradient, axis, _SUMMED, _EITHER_MEANING)
 
 
@@ -97,8 +104,12 @@ def _needless_sums(body: Body, gradients: Mapping[Taken, Sequence[Step]], axis: 
     for steps in gradients.values():
         own = sum(bits.get(step, 0) for step in steps)
         absorbed.update((step, absorbed[step] | own) for step in steps if _made(step, Transposed, axis))
-    changed = propagate({node: bit for step, bit in bits.items() for node in step.results}, lambda e, b: b & ~absorbed[e.step])
-    differing = {node: bit for step, bit in bits.items() for node in step.results if axis in variance.axes(step.operands[0])}
+    changed = propagate(
+        {node: bit for step, bit in bits.items() for node in step.results}, lambda e, b: b & ~absorbed[e.step]
+    )
+    differing = {
+        node: bit for step, bit in bits.items() for node in step.results if axis in variance.axes(step.operands[0])
+    }
     unsummed = propagate(differing, lambda e, b: 0 if axis in variance.equalized(e.step) else b & ~absorbed[e.step])
     seen = needed = 0
     for node, claim in zip(body.nodes, body.claims):
@@ -115,10 +126,11 @@ def _made(step: Step, kind: type[Sum | Transposed], axis: Hashable) -> bool:
 
 
 class Types(NamedTuple):
-    """How a gradient's arguments and loss vary."""
+    """How a gradient's arguments, loss and given cotangents vary."""
 
     arguments: Sequence[Axes]
     loss: Axes
+    cotangents: Axes = NO_AXES
 
 
 def types_in(variance: Variance) -> dict[Gradient, Types]:
@@ -126,8 +138,14 @@ def types_in(variance: Variance) -> dict[Gradient, Types]:
     found = {}
     for gradient, scope in steps_by_gradient(variance.graph):
         if gradient.point and all(_holds(link, scope) for link in gradient.point.outputs):
-            arguments, outputs = ([variance.axes(scope.find(x.atom), Sense.TYPED) for x in links] for links in gradient.point)
-            found[gradient] = Types(arguments, union(outputs))
+            arguments, outputs = (
+                [variance.axes(scope.find(x.atom), Sense.TYPED) for x in links] for links in gradient.point
+            )
+            found[gradient] = Types(
+                arguments,
+                union(outputs),
+                union(variance.axes(scope.find(x.atom), Sense.TYPED) for x in gradient.cotangents),
+            )
     return found
 
 
@@ -138,7 +156,7 @@ def _holds(link: Link, scope: Scope) -> bool:
 def unsummed(body: Body, types: Mapping[Gradient, Types]) -> Iterator[Finding]:
     """Without `check_vma`: each gradient that would be an implicit sum with it, and that reaches a result."""
     for (gradient, scope), steps in steps_by_gradient(body.variance.graph).items():
-        arguments, loss = types.get(gradient, Types((), NO_AXES))
+        arguments, loss, _ = types.get(gradient, Types((), NO_AXES))
         for axis in loss & body.variance.split:
             results = [scope.find(link.atom) for link, axes in zip(gradient.results, arguments) if axis not in axes]
             if _reaches(body, reached(node for node in results if axis in body.variance.axes(node, Sense.TYPED))):
@@ -152,10 +170,10 @@ def overcounted(body: Body, types: Mapping[Gradient, Types]) -> Iterator[Finding
     """
     variance = body.variance
     for (gradient, _), steps in steps_by_gradient(variance.graph).items():
-        arguments, loss = types.get(gradient, Types([variance.mesh_axes], NO_AXES))
+        arguments, loss, cotangents = types.get(gradient, Types([variance.mesh_axes], NO_AXES))
         for axis in variance.split - loss:
             seeds = _results(step for step in steps if _made(step, Transposed, axis))
-            is_replicated = axis not in union(arguments)
+            is_replicated = axis not in union(arguments) | cotangents
             if is_replicated and any(axis in variance.axes(node, Sense.DATA) for node in _results(steps)):
                 seeds = [node for node in _results(steps) if axis in variance.axes(node, Sense.DATA)]
             if _reaches(body, _before_a_mean(seeds, set(steps), axis) if is_replicated else reached(seeds)):
@@ -167,12 +185,23 @@ def _before_a_mean(seeds: Sequence[Node], steps: set[Step], axis: Hashable) -> s
 
     def is_linear(edge: Edge) -> bool:
         step = edge.step
-        return edge.kind is Kind.PASSES or step in steps or edge.kind is Kind.COMPUTES and primitives.is_linear(step.primitive)
+        return (
+            edge.kind is Kind.PASSES
+            or step in steps
+            or edge.kind is Kind.COMPUTES
+            and primitives.is_linear(step.primitive)
+        )
 
-    is_sum = lambda edge: edge.step not in steps and primitives.is_psum(edge.step.primitive) and axis in edge.step.eqn.params["axes"]
+    is_sum = lambda edge: (
+        edge.step not in steps and primitives.is_psum(edge.step.primitive) and axis in edge.step.eqn.params["axes"]
+    )
     shares = reached(seeds, lambda edge: is_linear(edge) and not is_sum(edge))
-    is_square = lambda edge: edge.step not in steps and edge.step.primitive in primitives.products() and shares >= set(edge.step.operands)
-    return shares | reached(edge.target for node in shares for edge in node.readers if not is_linear(edge) or is_square(edge))
+    is_square = lambda edge: (
+        edge.step not in steps and edge.step.primitive in primitives.products() and shares >= set(edge.step.operands)
+    )
+    return shares | reached(
+        edge.target for node in shares for edge in node.readers if not is_linear(edge) or is_square(edge)
+    )
 
 
 def _results(steps: Iterable[Step]) -> list[Node]:

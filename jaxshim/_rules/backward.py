@@ -44,7 +44,9 @@ class Forward(Mark):
     """Those of the sums in the gradients that the forward rule takes."""
 
     @classmethod
-    def of_types(cls, primitive: Primitive, operands: Iterable[AbstractValue], results: Iterable[AbstractValue]) -> Forward:
+    def of_types(
+        cls, primitive: Primitive, operands: Iterable[AbstractValue], results: Iterable[AbstractValue]
+    ) -> Forward:
         return cls(primitive, list(map(vma.varying, operands)), list(map(vma.varying, results)))
 
     def read(self, recording: Recording, results: Sequence[Value], sizes: Mapping[Hashable, int]) -> None:
@@ -117,7 +119,11 @@ def _next_steps(node: Node) -> list[Step | None]:
     steps: list[Step | None] = [None] * (node in node.scope.graph.top.outputs)
     for edge in node.readers:
         is_passed = edge.kind is Kind.PASSES or edge.step and edge.step.primitive in (jx.pvary_p, jx.convert_p)
-        steps += _next_steps(edge.target) if is_passed and edge.step.primitive not in (jx.scan_p, jx.while_p) else [edge.step]
+        steps += (
+            _next_steps(edge.target)
+            if is_passed and edge.step.primitive not in (jx.scan_p, jx.while_p)
+            else [edge.step]
+        )
     return steps
 
 
@@ -233,7 +239,11 @@ class Rule:
                 continue
             if axis in output.actual - output.operand and given and output.node not in after_exchange:
                 _refuse(axis, "gives a cotangent that does not depend on the one that it takes")
-            totals = [step for step in by_hand if primitives.is_psum(step.primitive) and not is_mean(step, self._variance.sizes)]
+            totals = [
+                step
+                for step in by_hand
+                if primitives.is_psum(step.primitive) and not is_mean(step, self._variance.sizes)
+            ]
             if is_strict and axis in output.operand and output.node in reached(n for s in totals for n in s.results):
                 _refuse(axis, "sums the cotangent of an operand that varies, which would then be summed again")
         return drops and bool(sums), masked, [varies(each.node) or each.node in is_split for each in self._outputs]
@@ -246,7 +256,10 @@ class Rule:
     def _require_linear(self, axis: Hashable, split: set[Node], keeps_value: bool) -> None:
         """Applying the rule to each share and adding up must give what applying it to their sum does."""
         if step := self._nonlinear(split):
-            _refuse(axis, f"needs the summed cotangent for the {step.primitive} at {line_of(step.eqn.source_info)}")
+            _refuse(
+                axis,
+                f"needs the summed cotangent for the {step.primitive} at {line_of(step.eqn.source_info) or current_line()}",
+            )
         if keeps_value and split:
             if any(axis in self._variance.axes(node, Sense.DATA) for node in split) or split & self._nonzero(split):
                 _refuse(axis, "combines the summed cotangent with other values")
@@ -262,11 +275,19 @@ class Rule:
 
     def _nonzero(self, split: set[Node]) -> set[Node]:
         """The nodes with a term that need not be zero, and that is no multiple of one in `split`."""
-        is_scaled = lambda step: step.primitive in primitives.products() and any(node in split for node in step.operands)
+        is_scaled = lambda step: (
+            step.primitive in primitives.products() and any(node in split for node in step.operands)
+        )
         is_absorbed = lambda step: is_scaled(step) or _is_marked(step, Sum) and step.results[0] in split
         seeds = [node for node in self._variance.graph.nodes if not node.sources and node not in split]
         seeds += [node for step in self._leaves if not primitives.is_linear(step.primitive) for node in step.results]
-        seeds += [node for step in self._leaves if step.primitive is jx.convert_p for node in step.results if not is_differentiable(step.operands[0].aval)]
+        seeds += [
+            node
+            for step in self._leaves
+            if step.primitive is jx.convert_p
+            for node in step.results
+            if not is_differentiable(step.operands[0].aval)
+        ]
         seeds = [node for node in seeds if is_differentiable(node.aval) and scalar_at(node) != 0]
         return reached(seeds, lambda edge: _carries_floats(edge) and not (edge.step and is_absorbed(edge.step)))
 

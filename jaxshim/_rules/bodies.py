@@ -96,7 +96,12 @@ def _take_call() -> Callable[..., Any] | None:
 
 
 def _reviewed(
-    function: Callable[..., Any], sizes: Mapping[Hashable, int], is_checked: bool, params: Params, run: Any, *args: Value
+    function: Callable[..., Any],
+    sizes: Mapping[Hashable, int],
+    is_checked: bool,
+    params: Params,
+    run: Any,
+    *args: Value,
 ) -> Any:
     manual = frozenset(sizes)
     in_axes = [manual if axes is None else axes for axes in map(calls.mentioned, calls.specs(params, "in"))]
@@ -117,7 +122,9 @@ def _bind(switch: Switch) -> Callable[..., Any]:
 
     def bind(primitive: Primitive, /, *args: Any, **params: Any) -> Any:
         if switch and (function := _take_call()):
-            review = functools.partial(_reviewed, function, calls.manual_sizes(params), calls.is_checked(params), params)
+            review = functools.partial(
+                _reviewed, function, calls.manual_sizes(params), calls.is_checked(params), params
+            )
             if "subfuns" in params:
                 params = {**params, "subfuns": (functools.partial(review, *params["subfuns"]),)}
             else:
@@ -128,7 +135,13 @@ def _bind(switch: Switch) -> Callable[..., Any]:
 
 
 def _before_rewrite(
-    wrapped: Callable[..., WrappedFun], fun: WrappedFun, mesh: Mesh, in_names: Any, out_names_thunk: Any, *args: Any, **kw: Any
+    wrapped: Callable[..., WrappedFun],
+    fun: WrappedFun,
+    mesh: Mesh,
+    in_names: Any,
+    out_names_thunk: Any,
+    *args: Any,
+    **kw: Any,
 ) -> WrappedFun:
     """`check_rep` wraps the body before it is bound, and the review must lie inside that."""
     if function := _take_call():

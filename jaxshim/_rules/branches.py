@@ -36,14 +36,23 @@ class Apart(Mark):
 class Branch:
     """A branch, and what in it should be computed beforehand."""
 
-    def __init__(self, jaxpr: Jaxpr, inputs: Sequence[Axes], live: Sequence[bool], index: Axes, sizes: Mapping[Hashable, int]) -> None:
+    def __init__(
+        self, jaxpr: Jaxpr, inputs: Sequence[Axes], live: Sequence[bool], index: Axes, sizes: Mapping[Hashable, int]
+    ) -> None:
         """`live` tells which inputs may be differentiated."""
         self.graph = graph = Graph.of(jaxpr, _opens)
         variance = Variance(graph, dict(zip(graph.top.inputs, inputs)), sizes, typed=has_vma())
-        self._live = reached([node for node, flag in zip(graph.top.inputs, live) if flag and is_differentiable(node.aval)], lambda edge: is_differentiable(edge.target.aval))
+        self._live = reached(
+            [node for node, flag in zip(graph.top.inputs, live) if flag and is_differentiable(node.aval)],
+            lambda edge: is_differentiable(edge.target.aval),
+        )
         self._outer: dict[Node, Node] = {}
         """For an input of an inner jaxpr, the node that is passed for it on every trip."""
-        self._sizes = {node: byte_count(node.aval) if node in self._live else 0 for node in graph.top.nodes.values() if node.step is None and jaxprs.is_array(node.aval)}
+        self._sizes = {
+            node: byte_count(node.aval) if node in self._live else 0
+            for node in graph.top.nodes.values()
+            if node.step is None and jaxprs.is_array(node.aval)
+        }
         """For each node that can be computed beforehand, the bytes of the largest live input that it needs."""
         wanted: list[Step] = []
         for step in graph.steps:
@@ -108,10 +117,14 @@ class Branch:
             needed = {id(token): token for node in origins for token in tokens.get(node, ())}
             tokens.update(dict.fromkeys(step.results, list(needed.values())))
         results = {node: values[node] for step in self.moved for node in step.results}
-        close = lambda node: functools.reduce(lambda x, t: close_gate_p().bind(x, t, **params), tokens[node] if node in self._live else (), results[node])
+        close = lambda node: functools.reduce(
+            lambda x, t: close_gate_p().bind(x, t, **params), tokens[node] if node in self._live else (), results[node]
+        )
         if self._has_rule:
             return {node: functools.partial(close, node) for node in results}
-        return {node: functools.partial(lambda value: value, close(node)) for node in results if self._is_read_later(node)}
+        return {
+            node: functools.partial(lambda value: value, close(node)) for node in results if self._is_read_later(node)
+        }
 
     def _is_read_later(self, node: Node) -> bool:
         return node in node.scope.outputs or any(edge.step not in self.moved for edge in node.readers)
@@ -141,7 +154,9 @@ def _opens(step: Step) -> bool:
     """A call is kept whole unless it may hold something to move."""
     if not can_take_bodies(step.eqn):
         return False
-    widens = lambda e: e.primitive is jx.convert_p and is_differentiable(e.invars[0].aval) and is_differentiable(e.outvars[0].aval)
+    widens = lambda e: (
+        e.primitive is jx.convert_p and is_differentiable(e.invars[0].aval) and is_differentiable(e.outvars[0].aval)
+    )
     return any(primitives.has_backward_rule(e.primitive, e.params) or widens(e) for e in within(step.eqn))
 
 

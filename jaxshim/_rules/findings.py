@@ -32,7 +32,11 @@ def _changes(body: Body) -> Iterator[str]:
         return
     if has_vma():  # Before that, a gradient inside the body means the same with the check on.
         types = ambiguity.types_in(body.variance)
-        if unknown := [gradient for gradient, _ in ambiguity.steps_by_gradient(body.variance.graph) if gradient not in types and gradient.point]:
+        if unknown := [
+            gradient
+            for gradient, _ in ambiguity.steps_by_gradient(body.variance.graph)
+            if gradient not in types and gradient.point
+        ]:
             raise NotImplementedError(f"the arguments of the gradient at {line_of(unknown[0].source)} are out of sight")
         yield from map(str, (*ambiguity.unsummed(body, types), *ambiguity.overcounted(body, types)))
     for step in body.variance.graph.steps:
@@ -45,13 +49,20 @@ def _changes(body: Body) -> Iterator[str]:
 
 
 def _rule_changes(variance: Variance, step: Step) -> bool:
-    operands, results = ([variance.axes(node, Sense.TYPED) for node in nodes] for nodes in (step.operands, step.results))
-    floats = [[axes for axes, node in zip(*pair) if is_differentiable(node.aval)] for pair in ((operands, step.operands), (results, step.results))]
+    operands, results = (
+        [variance.axes(node, Sense.TYPED) for node in nodes] for nodes in (step.operands, step.results)
+    )
+    floats = [
+        [axes for axes, node in zip(*pair) if is_differentiable(node.aval)]
+        for pair in ((operands, step.operands), (results, step.results))
+    ]
     if all(variance.split <= axes for axes in (*floats[0], *floats[1])) or (jaxpr := pullback(step.eqn)) is None:
         return False
     graph = Graph.of(jaxpr)
     inner = Variance(graph, dict(zip(graph.top.inputs, [*operands, *floats[1]])), variance.sizes, typed=False)
-    cotangents = [Cotangent(node, axes, axes, frozenset()) for node, axes in zip(graph.top.inputs[len(operands) :], floats[1])]
+    cotangents = [
+        Cotangent(node, axes, axes, frozenset()) for node, axes in zip(graph.top.inputs[len(operands) :], floats[1])
+    ]
     outputs = [Output(node, axes, axes) for node, axes in zip(graph.top.outputs[::-1], floats[0][::-1])]
     return Rule(inner, cotangents, outputs).depends_on_the_check()
 
@@ -59,7 +70,11 @@ def _rule_changes(variance: Variance, step: Step) -> bool:
 def _hangs(body: Body) -> Iterator[str]:
     variance = body.variance
     for step in variance.graph.leaves():
-        axes = primitives.exchange_axes(step.primitive, step.eqn.params, variance.mesh_axes) if step.scope.predicates else ()
+        axes = (
+            primitives.exchange_axes(step.primitive, step.eqn.params, variance.mesh_axes)
+            if step.scope.predicates
+            else ()
+        )
         for predicate in step.scope.predicates if axes else ():
             for axis in in_order(variance.axes(predicate).intersection(axes), body.sizes)[:1]:
                 lines = "".join(f"\n  {line}" for line in chain(body, *variance.cause(predicate, axis)))

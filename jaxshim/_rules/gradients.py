@@ -68,6 +68,7 @@ class Gradient(Mark):
     """The axes along which the function's results are typed as varying."""
     replicated: Axes
     """Those along which some argument is not."""
+    cotangents: Sequence[Link] = ()
     results: Sequence[Link] = ()
     replay: Replay | None = None
 
@@ -136,6 +137,7 @@ def _backward_pass(
     with marking(gradient):
         results = transpose()
     recording = Recording()
+    gradient.cotangents = [link(recording, x) for x in cotangents_in if not is_absent(x)]
     if isinstance(results, list):
         cotangents = [x for x, primal in zip(results, primals_in) if is_linear_input(primal)]
     else:

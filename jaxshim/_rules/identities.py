@@ -34,7 +34,9 @@ def identity(name: str, abstract_eval: Callable[..., Any], transpose: Callable[.
 def _jvp(primitive: Primitive, primals: Sequence[Value], tangents: Sequence[Value], **params: Any) -> tuple[Any, Any]:
     results = primitive.bind(*primals, **params)
     if isinstance(tangents[0], jx.Zero):
-        return results, jax.tree_util.tree_map(lambda x: jx.Zero(vma.with_varying(tangents[0].aval, vma.axes_of(x))), results)
+        return results, jax.tree_util.tree_map(
+            lambda x: jx.Zero(vma.with_varying(tangents[0].aval, vma.axes_of(x))), results
+        )
     return results, primitive.bind(*map(jx.ad.instantiate_zeros, tangents), **params)
 
 
@@ -54,7 +56,10 @@ def _retyping(name: str, retype: Callable[[Axes, Axes], Axes], transpose: Callab
     primitive = identity(name, abstract_eval, pull_back)
     if not has_vma():
         jx.check_rules[primitive] = check
-        jx.rewrite_rules[primitive] = lambda mesh, reps, x, *, axes: ([primitive.bind(x, axes=axes)], [check(mesh, *reps, axes=axes)])
+        jx.rewrite_rules[primitive] = lambda mesh, reps, x, *, axes: (
+            [primitive.bind(x, axes=axes)],
+            [check(mesh, *reps, axes=axes)],
+        )
     return primitive
 
 

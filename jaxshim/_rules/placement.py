@@ -15,7 +15,6 @@ Inside a cond whose predicate varies there is no choice: only some devices would
 from __future__ import annotations
 
 import collections
-import fractions
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -190,22 +189,27 @@ class _Problem:
             return False
         if primitives.named_axes(step.primitive, step.eqn.params, axes) or _has_state(step):
             return False
-        return not any(is_ref(e.source.aval) or loses_precision(e.source.aval, node.aval) for e in self._inputs_of(node, axes))
+        return not any(
+            is_ref(e.source.aval) or loses_precision(e.source.aval, node.aval) for e in self._inputs_of(node, axes)
+        )
 
     def _has_replicated_reader(self, node: Node, region: set[Node], axes: Axes) -> bool:
         readers = [e for e in node.readers if e.step is None or e.step.primitive is not jx.pvary_p]
         is_stuck = any(e.target not in region or not self._may_widen(e.target, axes) for e in readers)
-        return is_stuck or len(readers) < len(node.readers) and not all(
-            axes <= set(e.step.eqn.params["axes"]) for e in node.readers if e.step and e not in readers
-        ) or node in self._graph.top.outputs
+        return (
+            is_stuck
+            or len(readers) < len(node.readers)
+            and not all(axes <= set(e.step.eqn.params["axes"]) for e in node.readers if e.step and e not in readers)
+            or node in self._graph.top.outputs
+        )
 
-    def _price(self, node: Node, weight: int) -> fractions.Fraction | int:
+    def _price(self, node: Node, weight: int) -> int:
         """With a weight of 0, each branch counts for its share of a cond."""
         price, scope = byte_count(node.aval.inner_aval if is_ref(node.aval) else node.aval), node.scope
         while scope.holder:
             price = price * _trips(scope.holder)
             if scope.holder.primitive is jx.cond_p and not weight:
-                price = fractions.Fraction(price, len(scope.holder.scopes))
+                price = -(-price // len(scope.holder.scopes))
             scope = scope.holder.scope
         return price
 

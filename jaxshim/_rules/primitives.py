@@ -131,6 +131,8 @@ def state_axes(primitive: Primitive, effects: Iterable[object], mesh_axes: Axes)
     for effect in effects:
         if isinstance(effect, jx.NamedAxisEffect):
             axes |= mesh_axes & {effect.name}
-        elif effect not in HARMLESS_EFFECTS and not isinstance(effect, (jx.DebugEffect, jx.OrderedDebugEffect, jx.RefEffect, jx.NewRefEffect or ())):
+        elif effect not in HARMLESS_EFFECTS and not isinstance(
+            effect, (jx.DebugEffect, jx.OrderedDebugEffect, jx.RefEffect, jx.NewRefEffect or ())
+        ):
             return mesh_axes
     return axes

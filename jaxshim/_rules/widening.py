@@ -19,7 +19,9 @@ if TYPE_CHECKING:
     from jax._src.core import AbstractValue, Atom, Jaxpr, JaxprEqn, Primitive
 
 
-def widened(top: Scope, wide: Collection[Node], linear: Collection[Node], axes: Axes, order: Sequence[Hashable]) -> Jaxpr:
+def widened(
+    top: Scope, wide: Collection[Node], linear: Collection[Node], axes: Axes, order: Sequence[Hashable]
+) -> Jaxpr:
     return _Rewriter(top, wide, linear, axes, order).jaxpr([False] * len(top.outputs))
 
 
@@ -37,13 +39,27 @@ class _Rewriter:
         scope, original = self._scope, opened(self._scope.jaxpr)
         inputs = list(map(self._define, scope.inputs))
         for step in scope.steps:
-            self._add_pvary(step) if step.primitive is jx.pvary_p else self._add(step)
+            if step.primitive is jx.pvary_p:
+                self._add_pvary(step)
+            elif self._is_needless_cast(step):
+                self._atoms[step.results[0]] = self._atoms[step.operands[0]]
+            else:
+                self._add(step)
         last = scope.holder or scope.steps[-1]
         outputs = [self._read(node, wanted, last) for node, wanted in zip(scope.outputs, wide_outputs)]
         if _same(self._eqns, original.eqns) and _same([*inputs, *outputs], [*original.invars, *original.outvars]):
             return scope.jaxpr
         effects = self._effects(original.effects)
         return like(scope.jaxpr, original.replace(invars=inputs, outvars=outputs, eqns=self._eqns, effects=effects))
+
+    def _is_needless_cast(self, step: Step) -> bool:
+        """A value that varies has shares for a cotangent, as a reduced one does."""
+        is_cast = step.primitive in (jx.preduced_p, jx.reduced_vary_cast_p)
+        return (
+            is_cast
+            and step.operands[0] in self._wide
+            and set(step.eqn.params["axes"]) <= vma.varying(self._atoms[step.operands[0]].aval)
+        )
 
     def _add(self, step: Step) -> None:
         eqn, is_wide = step.eqn, self._wide.__contains__
@@ -61,12 +77,18 @@ class _Rewriter:
             self._eqns.append(eqn)
             return
         if primitives.has_backward_rule(step.primitive, params) and not marks_on(eqn, Forward):
-            eqn = marked(eqn, Forward.of_types(step.primitive, [v.aval for v in eqn.invars], [v.aval for v in eqn.outvars]))
-        self._eqns.append(eqn.replace(invars=operands, outvars=results, params=params, effects=self._effects(eqn.effects)))
+            eqn = marked(
+                eqn, Forward.of_types(step.primitive, [v.aval for v in eqn.invars], [v.aval for v in eqn.outvars])
+            )
+        self._eqns.append(
+            eqn.replace(invars=operands, outvars=results, params=params, effects=self._effects(eqn.effects))
+        )
 
     def _keeps_wide(self, step: Step, varies: bool) -> bool:
         """Inside a varying branch, the device that would hold the whole cotangent may not be there."""
-        return any(self._axes & vma.varying(node.aval) for node in step.scope.predicates) and (varies or not step.results)
+        return any(self._axes & vma.varying(node.aval) for node in step.scope.predicates) and (
+            varies or not step.results
+        )
 
     def _params(self, step: Step) -> dict[str, object]:
         params, wanted = step.eqn.params, [node in self._wide for node in step.results]
@@ -75,7 +97,9 @@ class _Rewriter:
         if step.primitive is jx.scan_p:
             start, count = scan_counts(params)
             wanted[:count] = [node in self._wide for node in step.scopes[0].inputs[start : start + count]]
-        jaxprs = [_Rewriter(each, self._wide, self._linear, self._axes, self._order).jaxpr(wanted) for each in step.scopes]
+        jaxprs = [
+            _Rewriter(each, self._wide, self._linear, self._axes, self._order).jaxpr(wanted) for each in step.scopes
+        ]
         if _same(jaxprs, [each.jaxpr for each in step.scopes]):
             return params
         if step.primitive is jx.cond_p:
@@ -126,19 +150,34 @@ class _Rewriter:
 
     def _pvary(self, atom: Atom, axes: Axes, reader: Step) -> Atom:
         params = {"axes": in_order(axes - vma.varying(atom.aval), self._order)}
-        groups = {"axis_index_groups": None} if jx.pvary_p.multiple_results else {}
-        return self._emit(jx.pvary_p, atom, vma.widened(atom.aval, axes), {**params, **groups}, reader)
+        primitive = (
+            jx.reduced_vary_cast_p if has_vma() and axes & vma.reduced_and_unreduced(atom.aval)[0] else jx.pvary_p
+        )
+        groups = {"axis_index_groups": None} if primitive.multiple_results and primitive is jx.pvary_p else {}
+        return self._emit(primitive, atom, vma.widened(atom.aval, axes), {**params, **groups}, reader)
 
-    def _emit(self, primitive: Primitive, atom: Atom, aval: AbstractValue, params: dict[str, object], reader: Step) -> Atom:
+    def _emit(
+        self, primitive: Primitive, atom: Atom, aval: AbstractValue, params: dict[str, object], reader: Step
+    ) -> Atom:
         result = jx.gensym()(aval)
-        changes = {"primitive": primitive, "invars": [atom], "outvars": [result], "params": params, "effects": frozenset()}
+        changes = {
+            "primitive": primitive,
+            "invars": [atom],
+            "outvars": [result],
+            "params": params,
+            "effects": frozenset(),
+        }
         self._eqns.append(reader.eqn.replace(**changes))
         return result
 
     def _effects(self, effects: Collection[object]) -> Collection[object]:
         """From JAX 0.10, an effect on a ref names its variable."""
         renamed = {node.atom: atom for node, atom in self._atoms.items()} if any(map(_input_of, effects)) else {}
-        return {e.replace(renamed[_input_of(e)]) if _input_of(e) in renamed else e for e in effects} if renamed else effects
+        return (
+            {e.replace(renamed[_input_of(e)]) if _input_of(e) in renamed else e for e in effects}
+            if renamed
+            else effects
+        )
 
 
 def _input_of(effect: object) -> Hashable:

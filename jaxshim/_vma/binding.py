@@ -124,7 +124,9 @@ def bind_common(bind: Bind, operands: Sequence[Value], params: Params) -> Any:
 
 def _bind_varying(bind: Bind, operands: Sequence[Value], params: Params, axes: Axes) -> Any:
     floats_too = vma.inserts_pvary()
-    return bind(*[vma.pvary(x, axes) if floats_too or not is_differentiable(jx.typeof(x)) else x for x in operands], **params)
+    return bind(
+        *[vma.pvary(x, axes) if floats_too or not is_differentiable(jx.typeof(x)) else x for x in operands], **params
+    )
 
 
 def _bind_native(bind: Bind, operands: Sequence[Value], params: Params) -> Any:
@@ -182,14 +184,23 @@ def _bind_foreign(bind: Bind, operands: Sequence[Value], params: Params) -> Any:
 
 
 def _forgotten(
-    primitive: Primitive, own: Callable[..., Any], avals: Sequence[AbstractValue], params: Params, results: Any, effects: Any
+    primitive: Primitive,
+    own: Callable[..., Any],
+    avals: Sequence[AbstractValue],
+    params: Params,
+    results: Any,
+    effects: Any,
 ) -> Axes:
     """The axes that a library's primitive should vary along, if its results do not and it has no rule for them."""
     axes = union(map(varying, avals)) | named_axes(primitive, params, manual_axes())
     axes |= primitives.state_axes(primitive, effects, manual_axes())
     if all(axes <= varying(aval) for aval in (results if primitive.multiple_results else [results])):
         return frozenset()
-    is_call = any(vma.input_axes(jaxpr) == tuple(map(varying, avals)) and any(map(primitives.is_psum, (e.primitive for e in equations(jaxpr)))) for jaxpr in jaxprs_in_params(params))
+    is_call = any(
+        vma.input_axes(jaxpr) == tuple(map(varying, avals))
+        and any(map(primitives.is_psum, (e.primitive for e in equations(jaxpr))))
+        for jaxpr in jaxprs_in_params(params)
+    )
     return frozenset() if is_call or handles_varying_axes(own, avals, params) else axes
 
 
@@ -244,14 +255,19 @@ def every_primitive() -> list[Edit]:
         entry(RESULT_RULES, jx.rng_bit_generator_p, _random_bits),
         assign("jax._src.core:Primitive.bind", lambda switch: hooks.Bind(bind, _checked_bind(bind, switch))),
         wrap("jax._src.core:typecheck", _typecheck),
-        assign("jax._src.core:Primitive.abstract_eval", functools.partial(hooks.AbstractEval, default, _abstract_eval, _needs_widening)),
+        assign(
+            "jax._src.core:Primitive.abstract_eval",
+            functools.partial(hooks.AbstractEval, default, _abstract_eval, _needs_widening),
+        ),
     ]
 
 
 def _same_but_for_axes(wrapped: Callable[..., bool], first: Any, second: Any, *args: Any, **kwargs: Any) -> bool:
     if wrapped(first, second, *args, **kwargs):
         return True
-    return vma.is_checking() and wrapped(widened(first, varying(second)), widened(second, varying(first)), *args, **kwargs)
+    return vma.is_checking() and wrapped(
+        widened(first, varying(second)), widened(second, varying(first)), *args, **kwargs
+    )
 
 
 def leave_axes_to_patch(module: str) -> Edit:

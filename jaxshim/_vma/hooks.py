@@ -38,7 +38,11 @@ class AbstractEval:
     """Stands in for `Primitive.abstract_eval`, which each primitive keeps in its own dict."""
 
     def __init__(
-        self, default: Callable[..., Any], rule: Callable[..., Any], needs_rule: Callable[[Primitive], bool], switch: Switch
+        self,
+        default: Callable[..., Any],
+        rule: Callable[..., Any],
+        needs_rule: Callable[[Primitive], bool],
+        switch: Switch,
     ) -> None:
         self._default, self._rule, self._needs_rule = default, rule, needs_rule
         self._flag, self._switch = jx.check_flag, switch

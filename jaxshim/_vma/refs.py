@@ -59,7 +59,11 @@ def _writes(eqn: JaxprEqn) -> list[tuple[Atom, Axes]]:
         test, split = opened(params["cond_jaxpr"]), params["cond_nconsts"]
         predicate = union(vma.result_axes(test))
         bodies = [(opened(params["body_jaxpr"]), operands[split:]), (test, operands[:split])]
-    elif bodies and operation_in(params) is None and ("grid_mapping" in params or not called(primitive, len(operands), params)):
+    elif (
+        bodies
+        and operation_in(params) is None
+        and ("grid_mapping" in params or not called(primitive, len(operands), params))
+    ):
         # A kernel may copy anything to any ref that it takes.
         axes = common | named_axes(primitive, params, vma.manual_axes())
         return [(variable, axes) for variable in operands if is_ref(variable.aval)]

@@ -60,7 +60,10 @@ def _replay(scope: Scope, gradient: Gradient, point: Point, replay: Replay, eqns
     def linear(*tangents: Value) -> list[Value]:
         given, originals = iter(tangents), iter(arguments)
         tangent = lambda v: next(given) if is_differentiable(jx.typeof(next(originals))) else jx.zeros_like_aval(v.aval)
-        inputs = [_read(scope, each) if each else tangent(v) for each, v in zip(replay.inputs, replay.jaxpr.invars[-len(replay.inputs) :])]
+        inputs = [
+            _read(scope, each) if each else tangent(v)
+            for each, v in zip(replay.inputs, replay.jaxpr.invars[-len(replay.inputs) :])
+        ]
         results = jx.eval_jaxpr(replay.jaxpr, [_read(scope, each) for each in replay.constants], *inputs)
         return [vma.pvary(results[n], vma.axes_of(outputs[n])) for n in wanted]
 
@@ -79,10 +82,16 @@ def _replay(scope: Scope, gradient: Gradient, point: Point, replay: Replay, eqns
 def _refuse_if_changed(scope: Scope, gradient: Gradient, eqns: Sequence[JaxprEqn]) -> None:
     """Under vmap or another derivative, the equations were evaluated as they stand. That may not be enough."""
     arguments = [each.atom for each in gradient.point.arguments] if gradient.point else [None]
-    read = [v for v in (*arguments, *(v for eqn in eqns for v in eqn.invars)) if v is not None and is_variable(v) and v in scope]
+    read = [
+        v
+        for v in (*arguments, *(v for eqn in eqns for v in eqn.invars))
+        if v is not None and is_variable(v) and v in scope
+    ]
     has_sums = any(marks_on(each, Sum) for eqn in eqns for each in within(eqn))
     for axis in gradient.replicated & union(vma.axes_of(scope[v]) - vma.varying(v.aval) for v in read):
-        if has_sums or not all(v is not None and is_variable(v) and axis in vma.axes_of(scope.get(v)) for v in arguments):
+        if has_sums or not all(
+            v is not None and is_variable(v) and axis in vma.axes_of(scope.get(v)) for v in arguments
+        ):
             raise ValueError(
                 f"The gradient at {line_of(gradient.source)} was traced with a loop's carry or a solver's unknown as "
                 f"replicated along the axis {axis!r}, but that turns out to vary. Apply jaxshim.pvary(..., {axis!r}) to "

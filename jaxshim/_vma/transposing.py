@@ -16,16 +16,7 @@ from typing import TYPE_CHECKING, Any
 from jaxshim._engine.edits import Edit, wrap_entry
 from jaxshim._jax import vma
 from jaxshim._jax.context import setting
-from jaxshim._jax.jaxprs import (
-    NO_AXES,
-    Axes,
-    Params,
-    Value,
-    is_array,
-    jaxprs_in_params,
-    trace,
-    union,
-)
+from jaxshim._jax.jaxprs import NO_AXES, Axes, Params, Value, is_array, jaxprs_in_params, trace, union
 from jaxshim._jax.marks import marking
 from jaxshim._jax.names import jx
 from jaxshim._jax.recording import Recording
@@ -98,7 +89,9 @@ def _widened(forward: Forward, operands: Sequence[Axes]) -> Forward:
 
 
 @contextlib.contextmanager
-def keeping_types(primitive: Primitive, operands: Sequence[AbstractValue], results: Sequence[AbstractValue]) -> Iterator[None]:
+def keeping_types(
+    primitive: Primitive, operands: Sequence[AbstractValue], results: Sequence[AbstractValue]
+) -> Iterator[None]:
     """Note the types of a call that is about to be bound on wider ones, unless that has been done."""
     with contextlib.nullcontext() if own_mark(primitive) else marking(Forward.of_types(primitive, operands, results)):
         yield
@@ -118,7 +111,9 @@ def transpose(primitive: Primitive, rule: Callable[..., Any], cotangents: Any, *
 
 
 class _Transposition:
-    def __init__(self, forward: Forward | None, rule: Callable[..., Any], cotangents: Any, args: Sequence[Any], params: Params) -> None:
+    def __init__(
+        self, forward: Forward | None, rule: Callable[..., Any], cotangents: Any, args: Sequence[Any], params: Params
+    ) -> None:
         self._rule, self._args, self._params = rule, args, params
         self._is_list = isinstance(cotangents, (list, tuple))
         self._cotangents = list(cotangents) if self._is_list else [cotangents]
@@ -208,7 +203,9 @@ class _Transposition:
     def _plan(self, graph: Graph, inputs: Sequence[Any], outputs: Sequence[Any]) -> tuple[Plan, dict[int, Axes]]:
         start = len(self._args)
         taken = {n: node for n, node in zip(self._values, inputs) if n >= start and node}
-        cotangents = [Cotangent(node, self._own[n], self._actual[n], self._summed[n - start]) for n, node in taken.items()]
+        cotangents = [
+            Cotangent(node, self._own[n], self._actual[n], self._summed[n - start]) for n, node in taken.items()
+        ]
         given = [Output(node, self._own[n], self._actual[n]) for node, n in zip(outputs, self._owners) if node]
         rule = Rule(Variance(graph, {}, vma.manual_sizes(), typed=True), cotangents, given)
         rule.refuse_second_sums()
@@ -247,4 +244,8 @@ def _collector() -> type:
 
 
 def rule_edit(primitive: Primitive) -> Edit:
-    return wrap_entry(jx.transposes if primitive in jx.transposes else jx.fancy_transposes, primitive, functools.partial(transpose, primitive))
+    return wrap_entry(
+        jx.transposes if primitive in jx.transposes else jx.fancy_transposes,
+        primitive,
+        functools.partial(transpose, primitive),
+    )

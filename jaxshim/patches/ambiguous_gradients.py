@@ -12,10 +12,7 @@ from jaxshim._jax.jaxprs import equations, within
 from jaxshim._jax.marks import marks_on
 from jaxshim._jax.recording import BEFORE_RUNNING
 from jaxshim._jax.releases import EVERY, has_vma, jax, lax
-from jaxshim._probing import (
-    data,
-    mapped,
-)
+from jaxshim._probing import data, mapped
 from jaxshim._rep import rewriting
 from jaxshim._rules import ambiguity, gradients
 from jaxshim._rules.bodies import CURRENT, REVIEWS, Body, reviewing
@@ -43,7 +40,12 @@ def review(body: Body) -> None:
 def before_running(eqn: JaxprEqn) -> None:
     """An eager body is reviewed only once it has run, and this one would hang first."""
     body = CURRENT.get()
-    if gradients.TAKEN and body and body.is_checked and any(marks_on(each, gradients.Sum) for each in within(eqn) if each is not eqn):
+    if (
+        gradients.TAKEN
+        and body
+        and body.is_checked
+        and any(marks_on(each, gradients.Sum) for each in within(eqn) if each is not eqn)
+    ):
         for finding in ambiguity.trapped(body.variance_so_far()):
             raise finding.refusal()
 
@@ -60,7 +62,9 @@ def types_before_rewriting(body: Body) -> dict[gradients.Gradient, ambiguity.Typ
     for jaxpr, axes in dict(body.rewritten).items():
         if any(marks_on(eqn, gradients.Gradient) for eqn in equations(jaxpr)):
             graph = Graph.of(jaxpr)
-            found.update(ambiguity.types_in(Variance(graph, dict(zip(graph.top.inputs, axes)), body.sizes, typed=False)))
+            found.update(
+                ambiguity.types_in(Variance(graph, dict(zip(graph.top.inputs, axes)), body.sizes, typed=False))
+            )
     return found
 
 
@@ -89,5 +93,5 @@ PATCH = Patch(
     requires={"jax": EVERY},
     edits=edits,
     probe=probe,
-    fails_with='ambiguous gradient was accepted',
+    fails_with="ambiguous gradient was accepted",
 )

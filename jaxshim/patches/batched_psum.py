@@ -3,31 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jaxshim._engine.edits import entry
 from jaxshim._engine.patch import Patch, Releases
-from jaxshim._jax.jaxprs import (
-    Params,
-    Value,
-)
+from jaxshim._jax.jaxprs import Params, Value
 from jaxshim._jax.names import jx
 from jaxshim._jax.releases import jax, lax, np
-from jaxshim._probing import (
-    data,
-    expect,
-    mapped,
-)
-from jaxshim._vma.binding import (
-    BIND_RULES,
-    Bind,
-    bind_collective,
-    every_primitive,
-)
-
-if TYPE_CHECKING:
-    pass
-
+from jaxshim._probing import data, expect, mapped
+from jaxshim._vma.binding import BIND_RULES, Bind, bind_collective, every_primitive
 
 
 def bind_psum(bind: Bind, operands: Sequence[Value], params: Params) -> Any:
@@ -39,8 +23,6 @@ def probe() -> None:
     expect(total(np.stack([data(), -data()])), [[-2] * 4, [2] * 4])
 
 
-
-
 PATCH = Patch(
     name="batched-psum",
     summary="psum under vmap",
@@ -49,5 +31,5 @@ PATCH = Patch(
     needs=("primitive-axes",),
     edits=lambda: [every_primitive, entry(BIND_RULES, jx.psum_invariant_p, bind_psum)],
     probe=probe,
-    fails_with='axis_index_groups',
+    fails_with="axis_index_groups",
 )

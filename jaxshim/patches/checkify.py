@@ -9,17 +9,10 @@ from jaxshim._api import shard_map
 from jaxshim._engine.edits import Edit, WhenImported, entry
 from jaxshim._engine.patch import Patch
 from jaxshim._jax import calls
-from jaxshim._jax.jaxprs import (
-    Value,
-)
+from jaxshim._jax.jaxprs import Value
 from jaxshim._jax.names import Names, jx
 from jaxshim._jax.releases import EVERY, jax, jnp, lazy
-from jaxshim._probing import (
-    data,
-    expect,
-    mapped,
-    spec,
-)
+from jaxshim._probing import data, expect, mapped, spec
 
 if TYPE_CHECKING:
     from jax._src.core import Jaxpr
@@ -60,7 +53,11 @@ def pick(chosen: Value, leaf: Value) -> Value:
     """By masking, since an explicit mesh refuses to index along a sharded axis."""
     if jx.issubdtype(leaf.dtype, jax.dtypes.prng_key):
         return jax.random.wrap_key_data(pick(chosen, jax.random.key_data(leaf)), impl=jax.random.key_impl(leaf))
-    return jnp.where(jnp.expand_dims(chosen, range(1, leaf.ndim)), leaf, jnp.zeros((), leaf.dtype)).sum(0).astype(leaf.dtype)
+    return (
+        jnp.where(jnp.expand_dims(chosen, range(1, leaf.ndim)), leaf, jnp.zeros((), leaf.dtype))
+        .sum(0)
+        .astype(leaf.dtype)
+    )
 
 
 def edits() -> list[Edit | WhenImported]:
@@ -89,5 +86,5 @@ PATCH = Patch(
     needs=("default-rule", "none-replication"),
     edits=edits,
     probe=probe,
-    fails_with='select|out_names|shape|No replication rule|got .*, not|unexpected keyword',
+    fails_with="select|out_names|shape|No replication rule|got .*, not|unexpected keyword|truth value of an array",
 )

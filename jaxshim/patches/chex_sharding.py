@@ -3,21 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jaxshim._engine.edits import Edit, wrap, wrap_inside
 from jaxshim._engine.patch import Patch, Releases
 from jaxshim._jax.names import Names
 from jaxshim._jax.releases import EVERY, jax, lazy
-from jaxshim._probing import (
-    data,
-    mesh_of,
-    spec,
-)
-
-if TYPE_CHECKING:
-    pass
-
+from jaxshim._probing import data, mesh_of, spec
 
 MODULE = "chex._src.asserts"
 INTERNAL = "chex._src.asserts_internal"
@@ -76,8 +68,6 @@ def probe() -> None:
     raise AssertionError("the message about a sharded leaf does not name its sharding")
 
 
-
-
 PATCH = Patch(
     name="chex-sharding",
     summary="chex.assert_tree_is_sharded, assert_tree_is_on_device and assert_tree_is_on_host",
@@ -85,5 +75,5 @@ PATCH = Patch(
     requires={"jax": EVERY, "chex": Releases("0.1.86")},
     edits=edits,
     probe=probe,
-    fails_with='PmapSharding|does not name its sharding|not sharded',
+    fails_with="PmapSharding|does not name its sharding|not sharded",
 )

@@ -13,24 +13,12 @@ from typing import TYPE_CHECKING, Any
 from jaxshim._engine.edits import Edit, entry, wrap
 from jaxshim._engine.patch import Patch, Releases
 from jaxshim._jax import calls
-from jaxshim._jax.jaxprs import (
-    Value,
-    is_array,
-)
+from jaxshim._jax.jaxprs import Value, is_array
 from jaxshim._jax.names import Names, jx
 from jaxshim._jax.releases import has_vma, jax, jnp, np
-from jaxshim._probing import (
-    data,
-    expect,
-    mapped,
-    mesh_of,
-    spec,
-)
+from jaxshim._probing import data, expect, mapped, mesh_of, spec
 from jaxshim._rules.bodies import reviewing
-from jaxshim._vma.binding import (
-    OPERAND_RULES,
-    every_primitive,
-)
+from jaxshim._vma.binding import OPERAND_RULES, every_primitive
 
 if TYPE_CHECKING:
     from jax._src.core import AbstractValue, Primitive
@@ -72,7 +60,10 @@ def enter(primitive: Primitive, operands: Sequence[Value]) -> Sequence[Value]:
     if primitive is names.reshard_p:
         return operands
     mesh = names.get_abstract_mesh()
-    return [x if getattr(getattr(getattr(x, "aval", None), "sharding", None), "mesh", mesh) is mesh else entered(x) for x in operands]
+    return [
+        x if getattr(getattr(getattr(x, "aval", None), "sharding", None), "mesh", mesh) is mesh else entered(x)
+        for x in operands
+    ]
 
 
 def entered(value: Value) -> Value:
@@ -81,7 +72,11 @@ def entered(value: Value) -> Value:
 
 
 def edits() -> list[Edit]:
-    holders = [name for name, module in list(sys.modules.items()) if name.startswith("jax._src.") and "canonicalize_sharding" in vars(module)]
+    holders = [
+        name
+        for name, module in list(sys.modules.items())
+        if name.startswith("jax._src.") and "canonicalize_sharding" in vars(module)
+    ]
     arguments = wrap("jax._src.interpreters.partial_eval:DynamicJaxprTrace.new_arg", new_arg)
     return [
         jx,
@@ -99,10 +94,10 @@ def probe() -> None:
 
 PATCH = Patch(
     name="closures",
-    summary='a body that closes over an array placed on the mesh, or over any array on an explicit mesh (with the check off too)',
+    summary="a body that closes over an array placed on the mesh, or over any array on an explicit mesh (with the check off too)",
     symptom='"Context mesh ... should match the mesh of sharding", or "Closing over inputs to shard_map ... is not implemented"',
     requires={"jax": Releases("0.5.1")},
     edits=edits,
     probe=probe,
-    fails_with='should match',
+    fails_with="should match",
 )

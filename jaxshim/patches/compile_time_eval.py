@@ -6,25 +6,14 @@ The constants are computed on one device, as they are without a context mesh.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jaxshim._engine.edits import wrap_inside
 from jaxshim._engine.patch import Patch, Releases
-from jaxshim._jax.jaxprs import (
-    Value,
-)
+from jaxshim._jax.jaxprs import Value
 from jaxshim._jax.names import Names
 from jaxshim._jax.releases import is_at_least, jax, jnp
-from jaxshim._probing import (
-    data,
-    expect,
-    mapped,
-    mesh_of,
-)
-
-if TYPE_CHECKING:
-    pass
-
+from jaxshim._probing import data, expect, mapped, mesh_of
 
 names = Names(
     context_mesh="config:device_context -0.11.2, mesh:device_context",
@@ -57,10 +46,10 @@ def probe() -> None:
 
 PATCH = Patch(
     name="compile-time-eval",
-    summary='ensure_compile_time_eval in a body under jax.set_mesh, as in every diffrax solve (with the check off too)',
+    summary="ensure_compile_time_eval in a body under jax.set_mesh, as in every diffrax solve (with the check off too)",
     symptom='AssertionError, or "Received incompatible devices"',
     requires={"jax": Releases("0.5.3")},
     edits=lambda: [names, wrap_inside("jax._src.core:ensure_compile_time_eval", evaluating)],
     probe=probe,
-    fails_with='AssertionError|ValueError|mesh',
+    fails_with="AssertionError|ValueError|mesh",
 )

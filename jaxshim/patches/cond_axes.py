@@ -8,27 +8,16 @@ from typing import TYPE_CHECKING, Any
 from jaxshim._engine.edits import Edit, entry
 from jaxshim._engine.patch import Patch
 from jaxshim._jax import vma
-from jaxshim._jax.jaxprs import (
-    NO_AXES,
-    Params,
-    Value,
-)
+from jaxshim._jax.jaxprs import NO_AXES, Params, Value
 from jaxshim._jax.names import jx
 from jaxshim._jax.releases import VMA
 from jaxshim._jax.vma import axes_of
-from jaxshim._probing import (
-    devices_disagree,
-)
+from jaxshim._probing import devices_disagree
 from jaxshim._rules import gradients, placement
 from jaxshim._rules.branches import Branch, cond_after
 from jaxshim._rules.control_flow import type_cond
 from jaxshim._vma import retyping
-from jaxshim._vma.binding import (
-    BIND_RULES,
-    Bind,
-    every_primitive,
-    leave_axes_to_patch,
-)
+from jaxshim._vma.binding import BIND_RULES, Bind, every_primitive, leave_axes_to_patch
 
 if TYPE_CHECKING:
     from jax._src.core import Jaxpr
@@ -68,5 +57,5 @@ PATCH = Patch(
     needs=("primitive-axes",),
     edits=edits,
     probe=devices_disagree,
-    fails_with='got .*, not|psum inside the cond',
+    fails_with="got .*, not|psum inside the cond",
 )

@@ -14,20 +14,11 @@ from typing import TYPE_CHECKING, Any
 from jaxshim._engine.edits import Edit
 from jaxshim._engine.patch import Patch
 from jaxshim._jax.context import setting
-from jaxshim._jax.jaxprs import (
-    Params,
-    Value,
-    call,
-    is_differentiable,
-    trace,
-    type_of,
-)
+from jaxshim._jax.jaxprs import Params, Value, call, is_differentiable, trace, type_of
 from jaxshim._jax.marks import marking
 from jaxshim._jax.names import jx
 from jaxshim._jax.releases import REP
-from jaxshim._probing import (
-    devices_disagree,
-)
+from jaxshim._probing import devices_disagree
 from jaxshim._rep import custom_rules, rewriting
 from jaxshim._rep.rewriting import Rep, varying
 from jaxshim._rules import placement
@@ -42,7 +33,9 @@ if TYPE_CHECKING:
 def type_widened(check: Check, operands: Types, params: Params) -> Typing:
     """A pbroadcast inside a branch would become a psum that only some devices reach."""
     index, pairs = operands[0], zip(operands[1:], params["branches"][0].in_avals)
-    return type_cond(check, (index, *(axes | index if is_differentiable(aval) else axes for axes, aval in pairs)), params)
+    return type_cond(
+        check, (index, *(axes | index if is_differentiable(aval) else axes for axes, aval in pairs)), params
+    )
 
 
 def rewrite(mesh: Mesh, reps: Sequence[Rep], *operands: Value, **params: Any) -> tuple[list[Value], list[Any]]:
@@ -73,5 +66,5 @@ PATCH = Patch(
     needs=("none-replication", "default-rule"),
     edits=edits,
     probe=devices_disagree,
-    fails_with='No replication rule for cond|psum inside the cond|got .*, not|branches',
+    fails_with="No replication rule for cond|psum inside the cond|got .*, not|branches",
 )

@@ -13,18 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 from jaxshim._engine.edits import Edit, entry, wrap_entry
 from jaxshim._engine.patch import Patch
-from jaxshim._jax.jaxprs import (
-    equations,
-)
+from jaxshim._jax.jaxprs import equations
 from jaxshim._jax.marks import current_marks, line_of
 from jaxshim._jax.names import Names, jx, watched
 from jaxshim._jax.releases import EVERY, jnp, lax, lazy
-from jaxshim._probing import (
-    data,
-    expect,
-    mesh_of,
-    spec,
-)
+from jaxshim._probing import data, expect, mesh_of, spec
 from jaxshim._rules import primitives
 from jaxshim._rules.branches import Apart
 
@@ -71,5 +64,5 @@ PATCH = Patch(
     needs=("cond-rule", "cond-axes"),
     edits=edits,
     probe=probe,
-    fails_with='PatchError',
+    fails_with="PatchError",
 )

@@ -8,23 +8,12 @@ from typing import TYPE_CHECKING, Any
 from jaxshim._engine.edits import Edit, wrap
 from jaxshim._engine.patch import Patch
 from jaxshim._jax import vma
-from jaxshim._jax.jaxprs import (
-    NO_AXES,
-    Axes,
-    around,
-    union,
-)
+from jaxshim._jax.jaxprs import NO_AXES, Axes, around, union
 from jaxshim._jax.names import jx
 from jaxshim._jax.releases import VMA, is_at_least, jax
 from jaxshim._jax.vma import axes_of, varying, widened, with_varying
-from jaxshim._probing import (
-    data,
-    expect,
-    gradient,
-)
-from jaxshim._vma.binding import (
-    every_primitive,
-)
+from jaxshim._probing import data, expect, gradient
+from jaxshim._vma.binding import every_primitive
 from jaxshim._vma.promises import promised_axes, promises
 
 if TYPE_CHECKING:
@@ -97,7 +86,10 @@ def hijax_jvp(wrapped: Any, primals: Any, tangents: Any, *args: Any, **kwargs: A
     results, operation = wrapped(primals, tangents, *args, **kwargs), wrapped.__self__
     if not vma.is_checking():
         return results
-    given, flat = ([x for tree in pair for x in each.flatten_up_to(tree)] for each, pair in ((operation.in_tree, (primals, tangents)), (operation.out_tree, results)))
+    given, flat = (
+        [x for tree in pair for x in each.flatten_up_to(tree)]
+        for each, pair in ((operation.in_tree, (primals, tangents)), (operation.out_tree, results))
+    )
     flat = joined(given, flat, list(map(varying, operation.out_avals_flat)))
     return operation.out_tree.unflatten(flat[: len(flat) // 2]), operation.out_tree.unflatten(flat[len(flat) // 2 :])
 
@@ -118,8 +110,6 @@ def probe() -> None:
     expect(gradient(shift)(1.0), len(data()))
 
 
-
-
 PATCH = Patch(
     name="custom-jvp-axes",
     summary="custom_jvp with a mix of replicated and varying arguments",
@@ -128,5 +118,5 @@ PATCH = Patch(
     needs=("primitive-axes", "custom-vjp-axes"),
     edits=edits,
     probe=probe,
-    fails_with='Custom JVP rule must produce|require replication|got .*, not',
+    fails_with="Custom JVP rule must produce|require replication|got .*, not",
 )

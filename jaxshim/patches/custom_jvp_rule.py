@@ -3,27 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jaxshim._engine.edits import Edit, wrap
 from jaxshim._engine.patch import Patch
-from jaxshim._jax.jaxprs import (
-    in_order,
-)
+from jaxshim._jax.jaxprs import in_order
 from jaxshim._jax.names import jx, target
 from jaxshim._jax.recording import Recording
 from jaxshim._jax.releases import REP, jax
-from jaxshim._probing import (
-    data,
-    expect,
-    gradient,
-)
+from jaxshim._probing import data, expect, gradient
 from jaxshim._rep import custom_rules
 from jaxshim._rep.custom_rules import after, axes_of, binding, promising, typed_as
-
-if TYPE_CHECKING:
-    pass
-
 
 
 def process(wrapped: Any, primitive: Any, function: Any, rule: Any, tracers: Any, /, *, symbolic_zeros: bool) -> Any:
@@ -54,8 +44,6 @@ def probe() -> None:
     expect(gradient(times)(1.0), data().sum())
 
 
-
-
 PATCH = Patch(
     name="custom-jvp-rule",
     summary="custom_jvp with symbolic_zeros=True, or with a mix of replicated and varying arguments",
@@ -63,5 +51,5 @@ PATCH = Patch(
     requires={"jax": REP},
     edits=edits,
     probe=probe,
-    fails_with='NotImplementedError: Please open an issue',
+    fails_with="NotImplementedError: Please open an issue",
 )

@@ -12,23 +12,13 @@ from typing import TYPE_CHECKING, Any
 from jaxshim._engine.edits import Edit, entry, wrap, wrap_entry
 from jaxshim._engine.patch import Patch
 from jaxshim._jax import vma
-from jaxshim._jax.jaxprs import (
-    around,
-)
+from jaxshim._jax.jaxprs import around
 from jaxshim._jax.names import jx
 from jaxshim._jax.releases import VMA, is_at_least, jax
-from jaxshim._probing import (
-    data,
-    expect,
-    gradient,
-)
+from jaxshim._probing import data, expect, gradient
 from jaxshim._rules import gradients
 from jaxshim._vma import transposing
-from jaxshim._vma.binding import (
-    BIND_RULES,
-    every_primitive,
-    leave_axes_to_patch,
-)
+from jaxshim._vma.binding import BIND_RULES, every_primitive, leave_axes_to_patch
 from jaxshim._vma.promises import promised_axes, promises
 
 if TYPE_CHECKING:
@@ -59,7 +49,10 @@ def edits() -> list[Edit]:
         gradients.gradient_marks,
         leave_axes_to_patch(MODULE),
         wrap(f"{MODULE}:_flatten_fwd", flatten_fwd, ends_with=["maybe_out_type"]),
-        *(wrap(f"jax._src.interpreters.ad:{name}.process_custom_vjp_call", transposing.differentiate) for name in traces),
+        *(
+            wrap(f"jax._src.interpreters.ad:{name}.process_custom_vjp_call", transposing.differentiate)
+            for name in traces
+        ),
         *([] if is_at_least("0.6.1") else [wrap_entry(jx.jvps, jx.custom_vjp_call_p, transposing.differentiate)]),
         entry(BIND_RULES, jx.custom_lin_p, transposing.bind_linear),
         transposing.rule_edit(jx.custom_lin_p),
@@ -75,10 +68,10 @@ def probe() -> None:
 PATCH = Patch(
     name="custom-vjp-axes",
     summary="custom_vjp with a mix of replicated and varying arguments",
-    symptom='"Custom VJP bwd rule must produce an output with the same type as the args tuple of the primal function"',
+    symptom='"Custom VJP must produce an output with the same type as the args tuple of the primal function"',
     requires={"jax": VMA},
     needs=("primitive-axes",),
     edits=edits,
     probe=probe,
-    fails_with='bwd rule must produce an output with the same|require replication',
+    fails_with="must produce an output with the same|require replication",
 )

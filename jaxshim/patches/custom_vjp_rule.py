@@ -12,24 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 from jaxshim._engine.edits import Edit, entry, wrap
 from jaxshim._engine.patch import Patch
-from jaxshim._jax.jaxprs import (
-    NO_AXES,
-    Axes,
-    Value,
-    call,
-    closed,
-    is_array,
-    trace,
-    type_of,
-)
+from jaxshim._jax.jaxprs import NO_AXES, Axes, Value, call, closed, is_array, trace, type_of
 from jaxshim._jax.names import Names, jx, target
 from jaxshim._jax.recording import Recording, eager_notes
 from jaxshim._jax.releases import REP, jax
-from jaxshim._probing import (
-    data,
-    expect,
-    gradient,
-)
+from jaxshim._probing import data, expect, gradient
 from jaxshim._rep import custom_rules, rewriting
 from jaxshim._rep.custom_rules import after, axes_of, binding, promising, typed_as, untraced
 from jaxshim._rep.rewriting import Rep, rep, varying
@@ -48,7 +35,15 @@ names = Names(memoize="interpreters.partial_eval:_memoize", rewrite_bwd="shard_m
 
 
 def process(
-    wrapped: Any, primitive: Primitive, function: WrappedFun, fwd: WrappedFun, bwd: Any, tracers: Any, /, out_trees: Any, symbolic_zeros: bool
+    wrapped: Any,
+    primitive: Primitive,
+    function: WrappedFun,
+    fwd: WrappedFun,
+    bwd: Any,
+    tracers: Any,
+    /,
+    out_trees: Any,
+    symbolic_zeros: bool,
 ) -> Any:
     mesh = wrapped.__self__.mesh
     function, promised = promising(mesh, function)
@@ -61,7 +56,9 @@ def process(
         backward.forward.read(recording, primals, mesh.shape)
         return [*results[:start], *primals]
 
-    return wrapped(binding(primitive, symbolic_zeros), function, after(fwd, match), backward.as_rule(), tracers, out_trees, False)
+    return wrapped(
+        binding(primitive, symbolic_zeros), function, after(fwd, match), backward.as_rule(), tracers, out_trees, False
+    )
 
 
 def rewrite(mesh: Mesh, reps: Sequence[Rep], *operands: Value, fun_jaxpr: Jaxpr, bwd: Any, **params: Any) -> Any:
@@ -86,7 +83,10 @@ def rewrite(mesh: Mesh, reps: Sequence[Rep], *operands: Value, fun_jaxpr: Jaxpr,
         jaxpr = rewriting.CheckRep(mesh).retype(jaxpr, actual, varying(mesh, [a & b for a, b in zip(found, saved)]))
         return jaxpr.jaxpr, jaxpr.consts
 
-    rules = {"fwd_jaxpr_thunk": names.memoize(fwd), "bwd": names.rewrite_bwd(backward.as_rule(), mesh, saved.copy, reps)}
+    rules = {
+        "fwd_jaxpr_thunk": names.memoize(fwd),
+        "bwd": names.rewrite_bwd(backward.as_rule(), mesh, saved.copy, reps),
+    }
     return jx.custom_vjp_call_p.bind(*operands, **{**params, **rules, "fun_jaxpr": function}), promised
 
 
@@ -101,7 +101,11 @@ class Backward:
 
     def as_rule(self) -> Any:
         """From JAX 0.5.1, it is a WrappedFun."""
-        return jx.wrap_init(self.run, debug_info=self._bwd.debug_info) if isinstance(self._bwd, jx.WrappedFun) else self.run
+        return (
+            jx.wrap_init(self.run, debug_info=self._bwd.debug_info)
+            if isinstance(self._bwd, jx.WrappedFun)
+            else self.run
+        )
 
     def run(self, *args: Value) -> list[Value]:
         args = untraced(args)
@@ -114,15 +118,17 @@ class Backward:
             nodes = [graph.top.find(recording.atom(args[n])) for n in places]
             self._judge(graph, dict(zip(places, nodes)), {}, actual).refuse_second_sums()
             return results
-        results = []
+        results, owners = [], list[int]()
 
         def on_arrays(*arrays: Value) -> list[Value]:
             given = dict(zip(places, arrays))
-            results[:] = self._rule(*[given.get(n, x) for n, x in enumerate(args)])
-            return list(filter(is_value, results))
+            found = self._rule(*[given.get(n, x) for n, x in enumerate(args)])
+            owners.extend(n for n, x in enumerate(found) if is_value(x))
+            results.extend(None if is_value(x) else x for x in found)  # No tracer may outlive this.
+            return [found[n] for n in owners]
 
         jaxpr = trace(on_arrays, [type_of(args[n]) for n in places])
-        graph, owners = Graph.of(jaxpr), [n for n, x in enumerate(results) if is_value(x)]
+        graph = Graph.of(jaxpr)
         rule = self._judge(graph, dict(zip(places, graph.top.inputs)), dict(zip(owners, graph.top.outputs)), actual)
         rule.refuse_second_sums()
         plan = rule.plan(NO_AXES, is_strict=False)
@@ -137,13 +143,23 @@ class Backward:
         start, inputs = len(self.inputs) - len(self.forward.summed), {n: node for n, node in inputs.items() if node}
         variance = Variance(graph, {node: self.inputs[n] for n, node in inputs.items()}, self._mesh.shape, typed=False)
         cotangents = [
-            Cotangent(node, self.inputs[n], actual[n], self.forward.summed[n - start]) for n, node in inputs.items() if n >= start
+            Cotangent(node, self.inputs[n], actual[n], self.forward.summed[n - start])
+            for n, node in inputs.items()
+            if n >= start
         ]
-        return Rule(variance, cotangents, [Output(node, self.forward.operands[n], self._operands[n]) for n, node in outputs.items()])
+        return Rule(
+            variance,
+            cotangents,
+            [Output(node, self.forward.operands[n], self._operands[n]) for n, node in outputs.items()],
+        )
 
 
 def is_value(x: Value) -> bool:
-    return not isinstance(x, (jx.Zero, jx.SymbolicZero)) and is_array(aval := jx.typeof(x)) and aval.dtype != jax.dtypes.float0
+    return (
+        not isinstance(x, (jx.Zero, jx.SymbolicZero))
+        and is_array(aval := jx.typeof(x))
+        and aval.dtype != jax.dtypes.float0
+    )
 
 
 def edits() -> list[Edit]:
@@ -172,5 +188,5 @@ PATCH = Patch(
     needs=("reduction-rules",),
     edits=edits,
     probe=probe,
-    fails_with='got .*, not|Too (many|few)|Zero',
+    fails_with="got .*, not|Too (many|few)|Zero",
 )

@@ -12,23 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 from jaxshim._engine.edits import Edit, entry, shadow
 from jaxshim._engine.patch import Patch
-from jaxshim._jax.jaxprs import (
-    NO_AXES,
-    Axes,
-    Params,
-    Value,
-    bind,
-    is_ref,
-    type_of,
-    union,
-)
+from jaxshim._jax.jaxprs import NO_AXES, Axes, Params, Value, bind, is_ref, type_of, union
 from jaxshim._jax.names import jx, target
 from jaxshim._jax.releases import REP, lazy
-from jaxshim._probing import (
-    data,
-    expect,
-    gradient,
-)
+from jaxshim._probing import data, expect, gradient
 from jaxshim._rep import rewriting
 from jaxshim._rep.rewriting import Rep, replicated, varying
 from jaxshim._rules import primitives
@@ -43,7 +30,9 @@ def axes_for(primitive: Primitive, mesh: Mesh, common: Axes, params: Params) -> 
     mesh_axes = frozenset(mesh.axis_names)
     if primitive in primitives.DECLARED:
         return primitives.DECLARED[primitive].type(common, params, mesh_axes)
-    axes = common | primitives.named_axes(primitive, params, mesh_axes) | primitives.state_axes(primitive, (), mesh_axes)
+    axes = (
+        common | primitives.named_axes(primitive, params, mesh_axes) | primitives.state_axes(primitive, (), mesh_axes)
+    )
     return axes, axes
 
 
@@ -52,7 +41,9 @@ def check(primitive: Primitive, mesh: Mesh, /, *reps: Rep, **params: Any) -> set
     return replicated(mesh, [results])[0]
 
 
-def rewrite(primitive: Primitive, mesh: Mesh, reps: Sequence[Rep], /, *operands: Value, **params: Any) -> tuple[Any, Any]:
+def rewrite(
+    primitive: Primitive, mesh: Mesh, reps: Sequence[Rep], /, *operands: Value, **params: Any
+) -> tuple[Any, Any]:
     have = varying(mesh, reps)
     common = union(have)
     if primitive not in primitives.DECLARED:
@@ -105,5 +96,5 @@ PATCH = Patch(
     requires={"jax": REP},
     edits=edits,
     probe=probe,
-    fails_with='No replication rule for name',
+    fails_with="No replication rule for name",
 )

@@ -15,21 +15,11 @@ from jaxshim._api import shard_map
 from jaxshim._engine.edits import Edit, wrap
 from jaxshim._engine.edits import around as around_function
 from jaxshim._engine.patch import Patch, Releases
-from jaxshim._jax.jaxprs import (
-    Params,
-    Value,
-    is_ref,
-)
+from jaxshim._jax.jaxprs import Params, Value, is_ref
 from jaxshim._jax.names import jx, target
 from jaxshim._jax.recording import is_staging
 from jaxshim._jax.releases import is_at_least, jax
-from jaxshim._probing import (
-    data,
-    expect,
-    mapped,
-    mesh_of,
-    spec,
-)
+from jaxshim._probing import data, expect, mapped, mesh_of, spec
 
 if TYPE_CHECKING:
     from jax._src.core import Primitive
@@ -39,7 +29,9 @@ class NeedsJit(NotImplementedError):
     """It reaches the user only from a backward rule, which runs after the call has returned."""
 
 
-def process_primitive(wrapped: Callable[..., Any], primitive: Primitive, operands: Sequence[Value], /, *args: Any, **kwargs: Any) -> Any:
+def process_primitive(
+    wrapped: Callable[..., Any], primitive: Primitive, operands: Sequence[Value], /, *args: Any, **kwargs: Any
+) -> Any:
     if primitive in (jx.new_ref_p, jx.empty_ref_p) or any(map(holds_ref, operands)):
         raise NeedsJit("An eager shard_map cannot use refs here. Put the call and its gradient under jax.jit.")
     return wrapped(primitive, operands, *args, **kwargs)
@@ -66,7 +58,9 @@ def run(options: Params, mapped: Callable[..., Any], /, *args: Any, **kwargs: An
     # A spec of None passes its argument on as it is. The function is new each time, as it may read a global.
     has_static = any(each is None for each in specs)
     traced = {n: x for n, x in enumerate(leaves) if not has_static or isinstance(x, jax.Array) or holds_ref(x)}
-    return jax.jit(lambda given: mapped(*tree.unflatten(given.get(n, x) for n, x in enumerate(leaves)), **kwargs))(traced)
+    return jax.jit(lambda given: mapped(*tree.unflatten(given.get(n, x) for n, x in enumerate(leaves)), **kwargs))(
+        traced
+    )
 
 
 def is_partly_manual(options: Params) -> bool:
@@ -83,7 +77,11 @@ def is_unreduced(spec: object) -> bool:
 
 
 def edits() -> list[Edit]:
-    return [jx, wrap(target("shard_map:_shard_map"), make_map), wrap(target("shard_map:ShardMapTrace.process_primitive"), process_primitive)]
+    return [
+        jx,
+        wrap(target("shard_map:_shard_map"), make_map),
+        wrap(target("shard_map:ShardMapTrace.process_primitive"), process_primitive),
+    ]
 
 
 def doubled_in_a_ref(x: Value) -> Value:
@@ -96,16 +94,18 @@ def probe() -> None:
     if is_at_least("0.7.1"):
         expect(mapped(doubled_in_a_ref)(data()), 2 * data())
         return
-    partly = shard_map(lambda x: 2 * x, mesh=mesh_of(i=2, j=2), in_specs=spec("i"), out_specs=spec("i"), axis_names={"i"})
+    partly = shard_map(
+        lambda x: 2 * x, mesh=mesh_of(i=2, j=2), in_specs=spec("i"), out_specs=spec("i"), axis_names={"i"}
+    )
     expect(partly(data()), 2 * data())
 
 
 PATCH = Patch(
     name="eager-fallback",
-    summary='an eager call on a partly manual mesh, with refs or with unreduced values runs under jit (with the check off too)',
-    symptom='NotImplementedError or AssertionError without jit, for a call that runs under jit',
+    summary="an eager call on a partly manual mesh, with refs or with unreduced values runs under jit (with the check off too)",
+    symptom="NotImplementedError or AssertionError without jit, for a call that runs under jit",
     requires={"jax": Releases("0.4.29")},
     edits=edits,
     probe=probe,
-    fails_with='NotImplementedError|AssertionError|ValueError|TypeError',
+    fails_with="NotImplementedError|AssertionError|ValueError|TypeError",
 )

@@ -3,21 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jaxshim._engine.edits import Edit, wrap
 from jaxshim._engine.patch import Patch
 from jaxshim._jax.names import target
 from jaxshim._jax.releases import EVERY, jax
-from jaxshim._probing import (
-    data,
-    expect,
-    mapped,
-)
-
-if TYPE_CHECKING:
-    pass
-
+from jaxshim._probing import data, expect, mapped
 
 
 def run_function(wrapped: Callable[..., Any], *args: Any, symbolic_zeros: bool, **params: Any) -> Any:
@@ -35,8 +27,6 @@ def probe() -> None:
     expect(mapped(double, check=False)(data()), 2 * data())
 
 
-
-
 PATCH = Patch(
     name="eager-symbolic-zeros",
     summary="custom_jvp and custom_vjp with symbolic_zeros=True, outside jit (with the check off too)",
@@ -44,5 +34,5 @@ PATCH = Patch(
     requires={"jax": EVERY},
     edits=edits,
     probe=probe,
-    fails_with='symbolic_zeros support',
+    fails_with="symbolic_zeros support",
 )

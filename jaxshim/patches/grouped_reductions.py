@@ -3,33 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jaxshim._engine.edits import Edit, entry, wrap
 from jaxshim._engine.patch import Patch
-from jaxshim._jax.jaxprs import (
-    Params,
-    Value,
-)
+from jaxshim._jax.jaxprs import Params, Value
 from jaxshim._jax.names import jx
 from jaxshim._jax.releases import VMA
 from jaxshim._jax.vma import varying, widened
-from jaxshim._probing import (
-    reduce_in_groups,
-)
-from jaxshim._vma.binding import (
-    RESULT_RULES,
-    every_primitive,
-)
-
-if TYPE_CHECKING:
-    pass
-
+from jaxshim._probing import reduce_in_groups
+from jaxshim._vma.binding import RESULT_RULES, every_primitive
 
 MODULE = "jax._src.lax.parallel"
 
 
-def psum(wrapped: Callable[..., Any], operand: Value, /, *args: Any, axes: Any, axis_index_groups: Any, **params: Any) -> Any:
+def psum(
+    wrapped: Callable[..., Any], operand: Value, /, *args: Any, axes: Any, axis_index_groups: Any, **params: Any
+) -> Any:
     if axis_index_groups is None or params.get("is_async"):
         return wrapped(operand, *args, axes=axes, axis_index_groups=axis_index_groups, **params)
     # The unchecked psum is its own transpose, as a sum from varying to varying must be.
@@ -54,8 +44,6 @@ def edits() -> list[Edit]:
     ]
 
 
-
-
 PATCH = Patch(
     name="grouped-reductions",
     summary="psum, pmax and pmin with axis_index_groups",
@@ -64,5 +52,5 @@ PATCH = Patch(
     needs=("primitive-axes",),
     edits=edits,
     probe=reduce_in_groups,
-    fails_with='NotImplementedError',
+    fails_with="NotImplementedError",
 )

@@ -7,45 +7,25 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jaxshim._engine.edits import Edit, entry, wrap_entry
 from jaxshim._engine.patch import Patch, Releases
 from jaxshim._jax import vma
-from jaxshim._jax.jaxprs import (
-    Axes,
-    Params,
-    Value,
-    is_jaxpr,
-    jaxprs_in_params,
-    opened,
-    operation_in,
-    union,
-)
+from jaxshim._jax.jaxprs import Axes, Params, Value, is_jaxpr, jaxprs_in_params, opened, operation_in, union
 from jaxshim._jax.names import Names, jx
 from jaxshim._jax.operations import Operation, expansion
 from jaxshim._jax.releases import jax, jnp
 from jaxshim._jax.vma import axes_of, varying, widened
-from jaxshim._probing import (
-    data,
-    expect,
-    mapped,
-)
+from jaxshim._probing import data, expect, mapped
 from jaxshim._rules import gradients, primitives
 from jaxshim._vma import retyping, transposing
-from jaxshim._vma.binding import (
-    BIND_RULES,
-    Bind,
-    every_primitive,
-    leave_axes_to_patch,
-)
-
-if TYPE_CHECKING:
-    pass
-
+from jaxshim._vma.binding import BIND_RULES, Bind, every_primitive, leave_axes_to_patch
 
 MODULE = "jax._src.hijax"
-names = Names(linearizations="interpreters.ad:primitive_linearizations", base="hijax:HiPrim 0.11.2-, hijax:VJPHiPrimitive")
+names = Names(
+    linearizations="interpreters.ad:primitive_linearizations", base="hijax:HiPrim 0.11.2-, hijax:VJPHiPrimitive"
+)
 
 
 def bind_operation(bind: Bind, operands: Sequence[Value], params: Params) -> Any:
@@ -125,5 +105,5 @@ PATCH = Patch(
     needs=("primitive-axes",),
     edits=edits,
     probe=probe,
-    fails_with='got 0, not 1',
+    fails_with="got 0, not 1",
 )

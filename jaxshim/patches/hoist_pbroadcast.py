@@ -10,9 +10,7 @@ from jaxshim._engine.patch import Patch
 from jaxshim._jax import calls
 from jaxshim._jax.names import jx
 from jaxshim._jax.releases import REP
-from jaxshim._probing import (
-    weight_in_loop,
-)
+from jaxshim._probing import weight_in_loop
 from jaxshim._rules import gradients, placement
 
 if TYPE_CHECKING:
@@ -35,5 +33,5 @@ PATCH = Patch(
     needs=("scan-rule",),
     edits=lambda: [jx, wrap_entry(jx.transposes, jx.shard_map_p, transpose)],
     probe=weight_in_loop,
-    fails_with='psum inside the scan',
+    fails_with="psum inside the scan",
 )

@@ -9,13 +9,9 @@ from jaxshim._engine.edits import Edit, entry
 from jaxshim._engine.patch import Patch
 from jaxshim._jax import vma
 from jaxshim._jax.releases import VMA
-from jaxshim._probing import (
-    weight_in_loop,
-)
+from jaxshim._probing import weight_in_loop
 from jaxshim._rules import gradients, placement
-from jaxshim._vma.binding import (
-    every_primitive,
-)
+from jaxshim._vma.binding import every_primitive
 
 if TYPE_CHECKING:
     from jax._src.core import Jaxpr
@@ -37,5 +33,5 @@ PATCH = Patch(
     needs=("loop-axes",),
     edits=edits,
     probe=weight_in_loop,
-    fails_with='psum inside the scan',
+    fails_with="psum inside the scan",
 )

@@ -9,29 +9,13 @@ from typing import TYPE_CHECKING, Any
 from jaxshim._engine.edits import Edit, WhenImported, entry, find, wrap
 from jaxshim._engine.patch import Patch
 from jaxshim._jax import vma
-from jaxshim._jax.jaxprs import (
-    NO_AXES,
-    Axes,
-    Params,
-    Value,
-    union,
-)
+from jaxshim._jax.jaxprs import NO_AXES, Axes, Params, Value, union
 from jaxshim._jax.names import Names, jx
 from jaxshim._jax.releases import VMA, is_at_least, jax, lazy
 from jaxshim._jax.vma import axes_of, manual_axes, varying, widened, with_varying
-from jaxshim._probing import (
-    data,
-    expect,
-    gradient,
-)
+from jaxshim._probing import data, expect, gradient
 from jaxshim._rules import primitives
-from jaxshim._vma.binding import (
-    BIND_RULES,
-    RESULT_RULES,
-    Bind,
-    bind_common,
-    every_primitive,
-)
+from jaxshim._vma.binding import BIND_RULES, RESULT_RULES, Bind, bind_common, every_primitive
 
 if TYPE_CHECKING:
     from jax._src.core import AbstractValue
@@ -73,7 +57,11 @@ def bind_kernel(key: str, declared: Sequence[bool], bind: Bind, operands: Sequen
     results.operands = common
     # Declared results were written for these very operands.
     is_as_written = before is None and all(declared)
-    return bind(*operands, **{**params, key: results}) if is_as_written else bind_common(bind, operands, {**params, key: results})
+    return (
+        bind(*operands, **{**params, key: results})
+        if is_as_written
+        else bind_common(bind, operands, {**params, key: results})
+    )
 
 
 def bind_ffi(bind: Bind, operands: Sequence[Value], params: Params) -> Any:
@@ -156,5 +144,5 @@ PATCH = Patch(
     needs=("cond-axes", "loop-axes"),
     edits=edits,
     probe=probe,
-    fails_with='must not be `None`|got .*, not|varying manual axes|vma',
+    fails_with="must not be `None`|got .*, not|varying manual axes|vma",
 )

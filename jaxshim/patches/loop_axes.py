@@ -13,28 +13,14 @@ from jaxshim._engine.edits import Edit, entry
 from jaxshim._engine.patch import Patch
 from jaxshim._jax import vma
 from jaxshim._jax.context import setting
-from jaxshim._jax.jaxprs import (
-    Params,
-    Value,
-    scan_counts,
-)
+from jaxshim._jax.jaxprs import Params, Value, scan_counts
 from jaxshim._jax.names import jx
 from jaxshim._jax.releases import VMA, lax
-from jaxshim._probing import (
-    data,
-    expect,
-    gradient,
-    mapped,
-)
+from jaxshim._probing import data, expect, gradient, mapped
 from jaxshim._rules import gradients
 from jaxshim._rules.control_flow import type_scan, type_while
 from jaxshim._vma import retyping
-from jaxshim._vma.binding import (
-    BIND_RULES,
-    Bind,
-    every_primitive,
-    leave_axes_to_patch,
-)
+from jaxshim._vma.binding import BIND_RULES, Bind, every_primitive, leave_axes_to_patch
 
 if TYPE_CHECKING:
     from jax._src.core import Jaxpr
@@ -54,7 +40,9 @@ def bind_while(bind: Bind, operands: Sequence[Value], params: Params) -> Any:
 
 def as_written(body: Jaxpr, start: int, count: int) -> contextlib.AbstractContextManager[None]:
     """A carry that the body widens lacks a pvary, for which stock JAX would have refused the loop."""
-    lacks_pvary = any(after - before for before, after in zip(vma.input_axes(body)[start:][:count], vma.result_axes(body)))
+    lacks_pvary = any(
+        after - before for before, after in zip(vma.input_axes(body)[start:][:count], vma.result_axes(body))
+    )
     return setting(retyping.AS_WRITTEN, retyping.AS_WRITTEN.get() or lacks_pvary and not retyping.RETYPING.get())
 
 
@@ -82,5 +70,5 @@ PATCH = Patch(
     needs=("primitive-axes",),
     edits=edits,
     probe=probe,
-    fails_with='carry input and (carry )?output',
+    fails_with="carry input and (carry )?output",
 )

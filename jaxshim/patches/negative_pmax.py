@@ -3,21 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jaxshim._engine.edits import Edit, wrap_entry
 from jaxshim._engine.patch import Patch, Releases
 from jaxshim._jax.names import Names
 from jaxshim._jax.releases import jnp, lax
-from jaxshim._probing import (
-    data,
-    expect,
-    mapped,
-)
-
-if TYPE_CHECKING:
-    pass
-
+from jaxshim._probing import data, expect, mapped
 
 names = Names(negate="jaxlib.mlir.dialects.stablehlo:negate", lowerings="interpreters.mlir:_lowerings")
 
@@ -44,8 +36,6 @@ def probe() -> None:
     expect(mapped(lambda x: lax.pmax(-abs(x), "i"), check=False)(data()), [-1] * 4)
 
 
-
-
 PATCH = Patch(
     name="negative-pmax",
     summary="pmax of negative floats on CPU (with the check off too)",
@@ -53,5 +43,5 @@ PATCH = Patch(
     requires={"jax": Releases("0.4.26", "0.4.30")},
     edits=edits,
     probe=probe,
-    fails_with='got .*e-38',
+    fails_with="got .*e-38",
 )

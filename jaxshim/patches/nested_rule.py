@@ -9,19 +9,10 @@ from jaxshim._api import shard_map
 from jaxshim._engine.edits import Edit, assign, entry, wrap
 from jaxshim._engine.edits import around as around_function
 from jaxshim._engine.patch import Patch, Releases
-from jaxshim._jax.jaxprs import (
-    Value,
-    closure_converted,
-    union,
-)
+from jaxshim._jax.jaxprs import Value, closure_converted, union
 from jaxshim._jax.names import Names, jx, target
-from jaxshim._jax.releases import jax, lax
-from jaxshim._probing import (
-    data,
-    expect,
-    mesh_of,
-    spec,
-)
+from jaxshim._jax.releases import is_at_least, jax, lax
+from jaxshim._probing import data, expect, mesh_of, spec
 from jaxshim._rep import rewriting
 from jaxshim._rep.custom_rules import axes_of
 from jaxshim._rep.rewriting import Rep, replicated, varying
@@ -73,7 +64,12 @@ def edits() -> list[Edit]:
 
 def probe() -> None:
     mesh = mesh_of(i=2, j=2)
-    inner = shard_map(lambda x: lax.psum(x * x, "j"), mesh=mesh, in_specs=spec("j"), out_specs=spec())
+    inner = shard_map(
+        lambda x: lax.psum(x * x, "j"),
+        mesh=None if is_at_least("0.6.1") else mesh,
+        in_specs=spec("j"),
+        out_specs=spec(),
+    )
     outer = shard_map(inner, mesh=mesh, in_specs=spec("i"), out_specs=spec("i"), axis_names={"i"})
     expect(jax.jit(outer)(data()), [5, 25])
 

@@ -16,22 +16,12 @@ from jaxshim._engine.edits import around as around_function
 from jaxshim._engine.patch import Patch, Releases
 from jaxshim._jax import vma
 from jaxshim._jax.context import setting
-from jaxshim._jax.jaxprs import (
-    NO_AXES,
-    closure_converted,
-)
+from jaxshim._jax.jaxprs import NO_AXES, closure_converted
 from jaxshim._jax.names import jx
 from jaxshim._jax.releases import is_at_least, jax
 from jaxshim._jax.vma import manual_axes, varying, widened, with_varying
-from jaxshim._probing import (
-    data,
-    expect,
-    mesh_of,
-    spec,
-)
-from jaxshim._vma.binding import (
-    every_primitive,
-)
+from jaxshim._probing import data, expect, mesh_of, spec
+from jaxshim._vma.binding import every_primitive
 
 if TYPE_CHECKING:
     from jax._src.core import AbstractValue
@@ -74,7 +64,9 @@ def map_unchecked(wrapped: Callable[..., Any], f: Any, *args: Any, check_vma: bo
     return mapped if check_vma else around_function(mapped, run)
 
 
-def inner_type(wrapped: Callable[..., Any], mesh: Any, axes: Any, check: bool, spec: Any, aval: AbstractValue, *args: Any) -> Any:
+def inner_type(
+    wrapped: Callable[..., Any], mesh: Any, axes: Any, check: bool, spec: Any, aval: AbstractValue, *args: Any
+) -> Any:
     return wrapped(mesh, axes, check, spec, aval if check else with_varying(aval, NO_AXES), *args)
 
 
@@ -113,8 +105,6 @@ def probe() -> None:
         expect(jax.jit(jax.grad(lambda w, outer=outer: outer(data(), w).sum()))(1.0), 30)
 
 
-
-
 PATCH = Patch(
     name="nested-shard-map",
     summary="gradients through a shard_map inside a checked one, whether or not the inner check is on",
@@ -123,5 +113,5 @@ PATCH = Patch(
     needs=("primitive-axes",),
     edits=edits,
     probe=probe,
-    fails_with='got .*, not|Manual|already bound|manual|varying',
+    fails_with="got .*, not|Manual|already bound|manual|varying",
 )

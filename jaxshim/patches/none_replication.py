@@ -12,16 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 from jaxshim._engine.edits import Edit, shadow, wrap
 from jaxshim._engine.patch import Patch
-from jaxshim._jax.jaxprs import (
-    as_axes,
-)
+from jaxshim._jax.jaxprs import as_axes
 from jaxshim._jax.names import Names, jx, target
 from jaxshim._jax.releases import REP, jax, jnp, lax
-from jaxshim._probing import (
-    data,
-    expect,
-    mapped,
-)
+from jaxshim._probing import data, expect, mapped
 from jaxshim._rep import rewriting
 from jaxshim._rep.rewriting import Rep
 
@@ -90,7 +84,13 @@ def families() -> dict[object, Callable[..., Any]]:
 
 
 def edits() -> list[Edit]:
-    return [jx, names, shadow(target("shard_map:_check_rules"), get=find_rule), wrap(target("shard_map:_check_rep"), check_jaxpr), wrap(target("shard_map:ShardMapTrace.process_primitive"), run_eagerly)]
+    return [
+        jx,
+        names,
+        shadow(target("shard_map:_check_rules"), get=find_rule),
+        wrap(target("shard_map:_check_rep"), check_jaxpr),
+        wrap(target("shard_map:ShardMapTrace.process_primitive"), run_eagerly),
+    ]
 
 
 def probe() -> None:
@@ -106,5 +106,5 @@ PATCH = Patch(
     requires={"jax": REP},
     edits=edits,
     probe=probe,
-    fails_with='NoneType|mismatched replication|replication types',
+    fails_with="NoneType|mismatched replication|replication types",
 )

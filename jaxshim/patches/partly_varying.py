@@ -6,7 +6,7 @@ A pcast that was written for stock JAX must still be accepted where jaxshim has 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jaxshim._engine.edits import Edit, entry, find, wrap
 from jaxshim._engine.patch import Patch, Releases
@@ -14,19 +14,8 @@ from jaxshim._jax import vma
 from jaxshim._jax.names import jx
 from jaxshim._jax.releases import jax, lax
 from jaxshim._jax.vma import varying
-from jaxshim._probing import (
-    data,
-    expect,
-    mesh_of,
-    spec,
-)
-from jaxshim._vma.binding import (
-    every_primitive,
-)
-
-if TYPE_CHECKING:
-    pass
-
+from jaxshim._probing import data, expect, mesh_of, spec
+from jaxshim._vma.binding import every_primitive
 
 MODULE = "jax._src.lax.parallel"
 
@@ -53,8 +42,6 @@ def probe() -> None:
     expect(jax.shard_map(body, mesh=mesh_of(i=2, j=2), in_specs=spec("i"), out_specs=spec())(data()), [8, -12])
 
 
-
-
 PATCH = Patch(
     name="partly-varying",
     summary="psum and pcast of a value that already varies along some or all of the axes",
@@ -63,5 +50,5 @@ PATCH = Patch(
     needs=("primitive-axes",),
     edits=edits,
     probe=probe,
-    fails_with='Unsupported pcast|can only accept',
+    fails_with="Unsupported pcast|can only accept",
 )

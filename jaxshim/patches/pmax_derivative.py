@@ -9,18 +9,11 @@ from typing import TYPE_CHECKING, Any
 from jaxshim._engine.edits import Edit, entry
 from jaxshim._engine.patch import Patch
 from jaxshim._jax import vma
-from jaxshim._jax.jaxprs import (
-    Value,
-    bind,
-)
+from jaxshim._jax.jaxprs import Value, bind
 from jaxshim._jax.marks import current_marks
 from jaxshim._jax.names import jx
 from jaxshim._jax.releases import EVERY, jax, lax, np
-from jaxshim._probing import (
-    data,
-    expect,
-    mapped,
-)
+from jaxshim._probing import data, expect, mapped
 from jaxshim._rep.rewriting import Rewritten
 
 if TYPE_CHECKING:
@@ -56,11 +49,11 @@ def probe() -> None:
 
 PATCH = Patch(
     name="pmax-derivative",
-    summary='a derivative for pmax and pmin (with the check off, and under pmap and vmap too)',
-    symptom='"Differentiation rule for \'pmax\' not implemented"',
+    summary="a derivative for pmax and pmin (with the check off, and under pmap and vmap too)",
+    symptom="\"Differentiation rule for 'pmax' not implemented\"",
     requires={"jax": EVERY},
-    needs=('reduction-rules',),
+    needs=("reduction-rules",),
     edits=edits,
     probe=probe,
-    fails_with='Differentiation rule',
+    fails_with="Differentiation rule",
 )

@@ -9,30 +9,14 @@ from typing import TYPE_CHECKING, Any
 from jaxshim._engine.edits import Edit, entry, wrap
 from jaxshim._engine.patch import Patch
 from jaxshim._jax import vma
-from jaxshim._jax.jaxprs import (
-    NO_AXES,
-    Params,
-    Value,
-    opened,
-)
+from jaxshim._jax.jaxprs import NO_AXES, Params, Value, opened
 from jaxshim._jax.names import jx
 from jaxshim._jax.releases import VMA, jax, np
 from jaxshim._jax.vma import axes_of
-from jaxshim._probing import (
-    data,
-    expect,
-    gradient,
-)
+from jaxshim._probing import data, expect, gradient
 from jaxshim._rules import gradients, primitives
 from jaxshim._vma import retyping, transposing
-from jaxshim._vma.binding import (
-    BIND_RULES,
-    RESULT_RULES,
-    Bind,
-    bind_call,
-    bind_common,
-    every_primitive,
-)
+from jaxshim._vma.binding import BIND_RULES, RESULT_RULES, Bind, bind_call, bind_common, every_primitive
 from jaxshim._vma.refs import written_in
 
 if TYPE_CHECKING:
@@ -90,5 +74,5 @@ PATCH = Patch(
     requires={"jax": VMA},
     edits=edits,
     probe=probe,
-    fails_with='got 4.0, not 10',
+    fails_with="got 4.0, not 10",
 )

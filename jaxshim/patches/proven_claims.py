@@ -2,21 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from jaxshim._engine.edits import entry
 from jaxshim._engine.patch import Patch
 from jaxshim._jax.releases import EVERY, jax, lax
-from jaxshim._probing import (
-    data,
-    expect,
-    mapped,
-)
+from jaxshim._probing import data, expect, mapped
 from jaxshim._rules.bodies import REVIEWS, Body, reviewing
 from jaxshim._rules.identities import pinvariant
-
-if TYPE_CHECKING:
-    pass
 
 
 def review(body: Body) -> None:
@@ -38,5 +29,5 @@ PATCH = Patch(
     needs=("primitive-axes", "none-replication"),
     edits=lambda: [reviewing, entry(REVIEWS, 1, review)],
     probe=probe,
-    fails_with='require replication',
+    fails_with="require replication|Too few leaves",
 )

@@ -8,17 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from jaxshim._engine.edits import Edit
 from jaxshim._engine.patch import Patch
-from jaxshim._jax.jaxprs import (
-    Value,
-    as_axes,
-    bind,
-)
+from jaxshim._jax.jaxprs import Value, as_axes, bind
 from jaxshim._jax.marks import marking
 from jaxshim._jax.names import jx
 from jaxshim._jax.releases import REP
-from jaxshim._probing import (
-    reduce_in_groups,
-)
+from jaxshim._probing import reduce_in_groups
 from jaxshim._rep import rewriting
 from jaxshim._rep.rewriting import Rep, varying
 
@@ -49,5 +43,5 @@ PATCH = Patch(
     needs=("none-replication",),
     edits=edits,
     probe=reduce_in_groups,
-    fails_with='NotImplementedError',
+    fails_with="NotImplementedError",
 )

@@ -29,20 +29,8 @@ from jaxshim._jax.jaxprs import (
 from jaxshim._jax.names import Names, jx
 from jaxshim._jax.releases import jax, lax
 from jaxshim._jax.vma import axes_of, varying, widened, with_varying
-from jaxshim._probing import (
-    data,
-    expect,
-    mapped,
-)
-from jaxshim._vma.binding import (
-    BIND_RULES,
-    RESULT_RULES,
-    WITH_REFS,
-    Bind,
-    bind_by_rule,
-    every_primitive,
-    map_results,
-)
+from jaxshim._probing import data, expect, mapped
+from jaxshim._vma.binding import BIND_RULES, RESULT_RULES, WITH_REFS, Bind, bind_by_rule, every_primitive, map_results
 from jaxshim._vma.refs import is_write, new_ref, written_in
 
 if TYPE_CHECKING:
@@ -169,5 +157,5 @@ PATCH = Patch(
     needs=("cond-axes", "loop-axes"),
     edits=edits,
     probe=probe,
-    fails_with='got 0, not 1',
+    fails_with="got 0, not 1",
 )

@@ -7,27 +7,15 @@ which the body made itself, are first turned into plain values.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jaxshim._engine.edits import Edit, shadow
 from jaxshim._engine.patch import Patch, Releases
-from jaxshim._jax.jaxprs import (
-    closed,
-    equations,
-    is_ref,
-    primitive_of,
-)
+from jaxshim._jax.jaxprs import closed, equations, is_ref, primitive_of
 from jaxshim._jax.names import Names, jx
 from jaxshim._jax.releases import lax
-from jaxshim._probing import (
-    expect,
-    gradient,
-)
+from jaxshim._probing import expect, gradient
 from jaxshim._vma.refs import new_ref
-
-if TYPE_CHECKING:
-    pass
-
 
 names = Names(discharge_state="state.discharge:discharge_state")
 
@@ -56,8 +44,6 @@ def probe() -> None:
     expect(gradient(body)(1.0), 6)
 
 
-
-
 PATCH = Patch(
     name="ref-gradients",
     summary="the gradient of a body that writes to a ref inside a cond (with the check off too)",
@@ -66,5 +52,5 @@ PATCH = Patch(
     needs=("ref-axes",),
     edits=edits,
     probe=probe,
-    fails_with='State effect not supported|NotImplementedError',
+    fails_with="State effect not supported|NotImplementedError",
 )

@@ -10,10 +10,7 @@ from jaxshim._engine.patch import Patch
 from jaxshim._jax.marks import current_line
 from jaxshim._jax.names import jx, target
 from jaxshim._jax.releases import EVERY, is_at_least, jax
-from jaxshim._probing import (
-    data,
-    mapped,
-)
+from jaxshim._probing import data, mapped
 from jaxshim._rules.bodies import REVIEWS, Body, reviewing
 from jaxshim._rules.explaining import FalseClaim, false_claims
 
@@ -29,7 +26,9 @@ def review(body: Body) -> None:
             raise jx.RepError(fails, *([body.tree] if is_at_least("0.9.2") else []))
 
 
-def explain(wrapped: Callable[..., str], f: Any, mesh: Mesh, tree: Any, specs: Any, fails: Any, *args: Any, **kwargs: Any) -> str:
+def explain(
+    wrapped: Callable[..., str], f: Any, mesh: Mesh, tree: Any, specs: Any, fails: Any, *args: Any, **kwargs: Any
+) -> str:
     if not any(isinstance(each, FalseClaim) for each in fails):
         return wrapped(f, mesh, tree, specs, fails, *args, **kwargs)
     paths = [path for path, _ in jax.tree_util.tree_flatten_with_path(tree.unflatten(fails))[0]]
@@ -62,5 +61,5 @@ PATCH = Patch(
     requires={"jax": EVERY},
     edits=edits,
     probe=probe,
-    fails_with='does not say how',
+    fails_with="does not say how",
 )

@@ -7,24 +7,15 @@ from __future__ import annotations
 
 import contextvars
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jaxshim._engine.edits import Edit, shadow, wrap_entry
 from jaxshim._engine.patch import Patch, Releases
 from jaxshim._jax.context import setting
 from jaxshim._jax.names import jx, target
 from jaxshim._jax.releases import jax, lax, np
-from jaxshim._probing import (
-    data,
-    expect,
-    mapped,
-)
+from jaxshim._probing import data, expect, mapped
 from jaxshim._rules import gradients
-
-if TYPE_CHECKING:
-    pass
-
-
 
 _zeros: contextvars.ContextVar[Sequence[Any]] = contextvars.ContextVar("zeros")
 """For each operand being transposed: a zero if it is a residual, else None."""
@@ -55,8 +46,6 @@ def probe() -> None:
     expect(jax.jit(jax.grad(lambda x: totals(x).sum()))(data().repeat(2)), np.repeat(data(), 2))
 
 
-
-
 PATCH = Patch(
     name="scalar-residuals",
     summary="the gradient of a scan whose carry starts as a Python scalar (with the check off too)",
@@ -64,5 +53,5 @@ PATCH = Patch(
     requires={"jax": Releases("0.4.26", "0.5.3")},
     edits=edits,
     probe=probe,
-    fails_with='_SpecError',
+    fails_with="_SpecError",
 )

@@ -6,24 +6,16 @@ JAX rewrites the body for every trial, which multiplies the time with each level
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jaxshim._engine.edits import wrap
 from jaxshim._engine.patch import Patch
 from jaxshim._jax.names import jx
 from jaxshim._jax.releases import REP, jax, jnp, lax
-from jaxshim._probing import (
-    data,
-    expect,
-    mapped,
-)
+from jaxshim._probing import data, expect, mapped
 from jaxshim._rep import rewriting
 from jaxshim._rep.rewriting import rep
 from jaxshim._rules.control_flow import type_scan
-
-if TYPE_CHECKING:
-    pass
-
 
 
 def probe() -> None:
@@ -45,8 +37,6 @@ def probe() -> None:
         raise AssertionError(f"five nested scans took {len(rewrites)} trial rewrites")
 
 
-
-
 PATCH = Patch(
     name="scan-rule",
     summary="lax.scan with carries that start as constants, at any depth of nesting",
@@ -55,5 +45,5 @@ PATCH = Patch(
     needs=("none-replication",),
     edits=lambda: rewriting.control_flow_rules(jx.scan_p, type_scan),
     probe=probe,
-    fails_with='trial rewrites|mismatched replication',
+    fails_with="trial rewrites|mismatched replication",
 )

@@ -7,21 +7,14 @@ as JAX's caches need.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jaxshim._engine.edits import Edit, wrap
 from jaxshim._engine.patch import Patch, Releases
 from jaxshim._jax.names import Names, jx
 from jaxshim._jax.releases import jax, lazy
 from jaxshim._jax.vma import manual_axes
-from jaxshim._probing import (
-    data,
-    expect,
-    mapped,
-)
-
-if TYPE_CHECKING:
-    pass
+from jaxshim._probing import data, expect, mapped
 
 
 def plain(leaf: Any) -> Any:
@@ -42,7 +35,11 @@ def tree_equal(wrapped: Callable[..., Any], *trees: Any, **options: Any) -> Any:
 
 
 def edits() -> list[Edit]:
-    return [jx, Names(update="jax:ShapeDtypeStruct.update"), *(wrap(f"{module}:tree_equal", tree_equal) for module in ("equinox", "equinox._ad"))]
+    return [
+        jx,
+        Names(update="jax:ShapeDtypeStruct.update"),
+        *(wrap(f"{module}:tree_equal", tree_equal) for module in ("equinox", "equinox._ad")),
+    ]
 
 
 def probe() -> None:
@@ -58,5 +55,5 @@ PATCH = Patch(
     requires={"jax": Releases("0.7"), "equinox": Releases("0.11")},
     edits=edits,
     probe=probe,
-    fails_with='got .*, not',
+    fails_with="got .*, not",
 )

@@ -3,27 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jaxshim._engine.edits import Edit, wrap
 from jaxshim._engine.patch import Patch, Releases
 from jaxshim._jax import vma
-from jaxshim._jax.jaxprs import (
-    Value,
-    union,
-)
+from jaxshim._jax.jaxprs import Value, union
 from jaxshim._jax.names import jx
 from jaxshim._jax.releases import is_at_least, jax
 from jaxshim._jax.vma import axes_of
-from jaxshim._probing import (
-    data,
-    expect,
-    mapped,
-)
-
-if TYPE_CHECKING:
-    pass
-
+from jaxshim._probing import data, expect, mapped
 
 
 def pvary_key(wrapped: Callable[..., Any], name: str, key: Value, *args: Value, **kwargs: Any) -> Any:
@@ -40,8 +29,6 @@ def probe() -> None:
     expect(draws, [jax.random.gamma(jax.random.key(0), x**2) for x in data()])
 
 
-
-
 PATCH = Patch(
     name="shared-keys",
     summary="jax.random.gamma, permutation and other samplers, with a replicated key and varying parameters",
@@ -49,5 +36,5 @@ PATCH = Patch(
     requires={"jax": Releases("0.7.1")},
     edits=edits,
     probe=probe,
-    fails_with='matching type',
+    fails_with="matching type",
 )

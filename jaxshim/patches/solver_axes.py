@@ -15,32 +15,16 @@ from jaxshim._engine.edits import Edit, entry, shadow, wrap_entry, wrap_inside
 from jaxshim._engine.patch import Patch
 from jaxshim._jax import vma
 from jaxshim._jax.context import setting
-from jaxshim._jax.jaxprs import (
-    NO_AXES,
-    Params,
-    Value,
-    call,
-    trace,
-    union,
-)
+from jaxshim._jax.jaxprs import NO_AXES, Params, Value, call, trace, union
 from jaxshim._jax.marks import marking
 from jaxshim._jax.names import jx
 from jaxshim._jax.releases import VMA, is_at_least, jax, jnp, lax
 from jaxshim._jax.vma import axes_of, manual_axes, varying, with_varying
-from jaxshim._probing import (
-    data,
-    expect,
-    gradient,
-)
+from jaxshim._probing import data, expect, gradient
 from jaxshim._rules import gradients, solves
 from jaxshim._rules.control_flow import fixed_point
 from jaxshim._vma import retyping
-from jaxshim._vma.binding import (
-    BIND_RULES,
-    RESULT_RULES,
-    Bind,
-    every_primitive,
-)
+from jaxshim._vma.binding import BIND_RULES, RESULT_RULES, Bind, every_primitive
 
 if TYPE_CHECKING:
     from jax._src.core import AbstractValue
@@ -136,5 +120,5 @@ PATCH = Patch(
     needs=("primitive-axes",),
     edits=edits,
     probe=probe,
-    fails_with='got .*, not|TypeError|ValueError',
+    fails_with="got .*, not|TypeError|ValueError",
 )

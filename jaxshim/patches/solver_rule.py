@@ -11,17 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 from jaxshim._engine.edits import Edit, wrap_entry
 from jaxshim._engine.patch import Patch
-from jaxshim._jax.jaxprs import (
-    Value,
-)
+from jaxshim._jax.jaxprs import Value
 from jaxshim._jax.marks import marking
 from jaxshim._jax.names import jx
-from jaxshim._jax.releases import REP, jnp, lax
-from jaxshim._probing import (
-    data,
-    expect,
-    gradient,
-)
+from jaxshim._jax.releases import REP, jax, lax
+from jaxshim._probing import data, expect, gradient
 from jaxshim._rep import rewriting
 from jaxshim._rep.rewriting import Rep, replicated, varying
 from jaxshim._rules import solves
@@ -41,13 +35,15 @@ def rewrite(mesh: Mesh, reps: Sequence[Rep], *operands: Value, **params: Any) ->
 
 
 def edits() -> list[Edit]:
-    return [*rewriting.rules(jx.linear_solve_p, check, rewrite), wrap_entry(jx.transposes, jx.linear_solve_p, solves.transpose)]
+    return [
+        *rewriting.rules(jx.linear_solve_p, check, rewrite),
+        wrap_entry(jx.transposes, jx.linear_solve_p, solves.transpose),
+    ]
 
 
 def probe() -> None:
     def body(x: Value, w: Value) -> Value:
-        divide = lambda matvec, b: b / matvec(jnp.ones_like(b))
-        return x * lax.custom_linear_solve(lambda v: lax.psum(x * x * v, "i"), w[None], divide, symmetric=True)
+        return x * jax.scipy.sparse.linalg.cg(lambda v: lax.psum(x * x * v, "i"), w[None])[0]
 
     expect(gradient(body)(1.0), data().sum() / (data() ** 2).sum())
 
@@ -60,5 +56,5 @@ PATCH = Patch(
     needs=("default-rule", "reduction-rules", "while-rule", "cond-rule"),
     edits=edits,
     probe=probe,
-    fails_with='got .*, not|No replication rule',
+    fails_with="got .*, not|No replication rule",
 )

@@ -20,26 +20,12 @@ from jaxshim._engine.edits import around as around_function
 from jaxshim._engine.patch import Patch
 from jaxshim._jax import calls
 from jaxshim._jax.context import setting
-from jaxshim._jax.jaxprs import (
-    NO_AXES,
-    Axes,
-    Value,
-    as_axes,
-    closure_converted,
-    in_order,
-    is_differentiable,
-    union,
-)
+from jaxshim._jax.jaxprs import NO_AXES, Axes, Value, as_axes, closure_converted, in_order, is_differentiable, union
 from jaxshim._jax.marks import current_line
 from jaxshim._jax.names import Names, jx, target
 from jaxshim._jax.recording import is_staging
 from jaxshim._jax.releases import EVERY, has_vma, is_at_least, jax, np
-from jaxshim._probing import (
-    data,
-    expect,
-    mesh_of,
-    spec,
-)
+from jaxshim._probing import data, expect, mesh_of, spec
 from jaxshim._rep import rewriting
 from jaxshim._rules.identities import identity
 
@@ -77,7 +63,9 @@ def make_map(wrapped: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return around_function(wrapped(*args, **kwargs), run)
 
 
-def batch(wrapped: Any, prim: Primitive, fun: WrappedFun, in_tracers: Sequence[Value], *args: Any, **params: Any) -> Any:
+def batch(
+    wrapped: Any, prim: Primitive, fun: WrappedFun, in_tracers: Sequence[Value], *args: Any, **params: Any
+) -> Any:
     vmap, mesh = wrapped.__self__, params["mesh"]
     if not is_at_least("0.4.36"):
         guard = lambda x: jx.BatchTracer(vmap, unbatched_p().bind(x.val), None) if is_shared(x) else x
@@ -104,7 +92,9 @@ def unbatched_p() -> Primitive:
     return identity("unbatched", lambda aval: aval, refuse)
 
 
-def rewrite_pbroadcast(mesh: Mesh, reps: Sequence[rewriting.Rep], *operands: Value, axes: Any, **_: Any) -> tuple[Any, Any]:
+def rewrite_pbroadcast(
+    mesh: Mesh, reps: Sequence[rewriting.Rep], *operands: Value, axes: Any, **_: Any
+) -> tuple[Any, Any]:
     """In a second rewrite, its operand may vary already."""
     have = rewriting.varying(mesh, reps)
     results = [rewriting.pvary(mesh, x, each, as_axes(axes)) for x, each in zip(operands, have)]
@@ -127,7 +117,11 @@ def edits() -> list[Edit]:
     if names.residual_axes:
         traces = ["partial_eval:JaxprTrace", *["ad:LinearizeTrace"] * is_at_least("0.5")]
         found += [wrap(f"{INTERPRETERS}.{trace}.process_shard_map", save_residuals) for trace in traces]
-        found.append(wrap_entry(find(f"{INTERPRETERS}.partial_eval:partial_eval_jaxpr_custom_rules"), jx.shard_map_p, save_residuals))
+        found.append(
+            wrap_entry(
+                find(f"{INTERPRETERS}.partial_eval:partial_eval_jaxpr_custom_rules"), jx.shard_map_p, save_residuals
+            )
+        )
         found.append(wrap(names.home("residual_axes"), residual_axes))
     if not has_vma():
         found.append(wrap(f"{INTERPRETERS}.batching:BatchTrace.process_shard_map", batch))
@@ -143,11 +137,11 @@ def probe() -> None:
 
 PATCH = Patch(
     name="spmd-vmap",
-    summary='vmap with spmd_axis_name, where the body closes over a batched value (with the check off too) or takes an unbatched one',
-    symptom='a result with too many rows, or a gradient that is refused or silently wrong',
+    summary="vmap with spmd_axis_name, where the body closes over a batched value (with the check off too) or takes an unbatched one",
+    symptom="a result with too many rows, or a gradient that is refused or silently wrong",
     requires={"jax": EVERY},
-    needs=('primitive-axes', 'none-replication'),
+    needs=("primitive-axes", "none-replication"),
     edits=edits,
     probe=probe,
-    fails_with='got .*, not|shape|size',
+    fails_with="got .*, not|ManualAxisType|varying",
 )

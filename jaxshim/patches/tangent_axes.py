@@ -15,24 +15,14 @@ from jaxshim._engine.edits import Edit, wrap
 from jaxshim._engine.patch import Patch
 from jaxshim._jax import vma
 from jaxshim._jax.context import setting
-from jaxshim._jax.jaxprs import (
-    Value,
-    union,
-)
+from jaxshim._jax.jaxprs import Value, union
 from jaxshim._jax.names import jx
 from jaxshim._jax.releases import VMA, is_at_least, jax, jnp, np
 from jaxshim._jax.vma import axes_of, widened
-from jaxshim._probing import (
-    data,
-    expect,
-    mapped,
-)
+from jaxshim._probing import data, expect, mapped
 from jaxshim._rules import gradients
 from jaxshim._vma import transposing
-from jaxshim._vma.binding import (
-    every_primitive,
-    leave_axes_to_patch,
-)
+from jaxshim._vma.binding import every_primitive, leave_axes_to_patch
 
 if TYPE_CHECKING:
     from jax._src.core import Jaxpr
@@ -41,12 +31,23 @@ if TYPE_CHECKING:
 AD = "jax._src.interpreters.ad"
 
 
-def backward_pass(wrapped: Callable[..., Any], jaxpr: Jaxpr, transform_stack: bool, consts: Any, primals_in: Any, cotangents_in: Any, *args: Any, **kwargs: Any) -> Any:
+def backward_pass(
+    wrapped: Callable[..., Any],
+    jaxpr: Jaxpr,
+    transform_stack: bool,
+    consts: Any,
+    primals_in: Any,
+    cotangents_in: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
     run = functools.partial(wrapped, jaxpr, transform_stack, consts, primals_in)
     if not vma.is_checking():
         return run(cotangents_in, *args, **kwargs)
     pairs = list(zip(cotangents_in, vma.result_axes(jaxpr)))
-    with setting(transposing.OWN_AXES, transposing.OWN_AXES.get() | union(axes_of(cotangent) - axes for cotangent, axes in pairs)):
+    with setting(
+        transposing.OWN_AXES, transposing.OWN_AXES.get() | union(axes_of(cotangent) - axes for cotangent, axes in pairs)
+    ):
         return run([x if gradients.is_absent(x) else vma.pvary(x, axes) for x, axes in pairs], *args, **kwargs)
 
 
@@ -72,8 +73,6 @@ def probe() -> None:
     expect(mapped(lambda x, w: jax.vjp(jnp.sin, w)[1](x)[0], shared=1)(data(), np.zeros(1, "float32")), data())
 
 
-
-
 PATCH = Patch(
     name="tangent-axes",
     summary="linearize, vjp and linear_transpose given a tangent that varies along other axes than the primal",
@@ -82,5 +81,5 @@ PATCH = Patch(
     needs=("primitive-axes",),
     edits=edits,
     probe=probe,
-    fails_with='linearized function called on tangent|varying|got .*, not',
+    fails_with="linearized function called on tangent|varying|got .*, not",
 )

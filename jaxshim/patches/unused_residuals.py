@@ -6,20 +6,13 @@ JAX reads the saved value from that result, though an unused result has no varia
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jaxshim._engine.edits import Edit, find, wrap_entry
 from jaxshim._engine.patch import Patch, Releases
 from jaxshim._jax.names import jx
 from jaxshim._jax.releases import jax, jnp, np
-from jaxshim._probing import (
-    data,
-    expect,
-    mapped,
-)
-
-if TYPE_CHECKING:
-    pass
+from jaxshim._probing import data, expect, mapped
 
 
 def split(wrapped: Callable[..., Any], *args: Any) -> Any:
@@ -29,7 +22,10 @@ def split(wrapped: Callable[..., Any], *args: Any) -> Any:
 
 
 def edits() -> list[Edit]:
-    return [jx, wrap_entry(find("jax._src.interpreters.partial_eval:partial_eval_jaxpr_custom_rules"), jx.shard_map_p, split)]
+    return [
+        jx,
+        wrap_entry(find("jax._src.interpreters.partial_eval:partial_eval_jaxpr_custom_rules"), jx.shard_map_p, split),
+    ]
 
 
 def probe() -> None:
@@ -40,10 +36,10 @@ def probe() -> None:
 
 PATCH = Patch(
     name="unused-residuals",
-    summary='a checkpoint policy around a shard_map with an unused result (with the check off too)',
-    symptom='KeyError or AssertionError in the gradient',
+    summary="a checkpoint policy around a shard_map with an unused result (with the check off too)",
+    symptom="KeyError or AssertionError in the gradient",
     requires={"jax": Releases("0.4.26", "0.10")},
     edits=edits,
     probe=probe,
-    fails_with='KeyError|AssertionError: ($|[^g])|DropVar',
+    fails_with="KeyError|AssertionError: ($|[^g])|DropVar",
 )

@@ -3,23 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jaxshim._engine.edits import Edit, wrap_entry
 from jaxshim._engine.patch import Patch
-from jaxshim._jax.jaxprs import (
-    Value,
-)
+from jaxshim._jax.jaxprs import Value
 from jaxshim._jax.names import jx
 from jaxshim._jax.releases import REP, jax, lax
-from jaxshim._probing import (
-    data,
-    expect,
-    mapped,
-)
-
-if TYPE_CHECKING:
-    pass
+from jaxshim._probing import data, expect, mapped
 
 
 def transpose(wrapped: Callable[..., Any], cotangents: Sequence[Value], *operands: Any, **params: Any) -> list[Value]:
@@ -39,10 +30,10 @@ def probe() -> None:
 
 PATCH = Patch(
     name="unused-sums",
-    summary='the gradient of one psum or pmean of a loss and its metrics',
+    summary="the gradient of one psum or pmean of a loss and its metrics",
     symptom='"Zero(ShapedArray(...)) is not a valid JAX type"',
     requires={"jax": REP},
     edits=edits,
     probe=probe,
-    fails_with='Zero',
+    fails_with="Zero",
 )

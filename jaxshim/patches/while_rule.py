@@ -2,29 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from jaxshim._engine.patch import Patch
 from jaxshim._jax.names import jx
 from jaxshim._jax.releases import REP, lax
-from jaxshim._probing import (
-    data,
-    expect,
-    mapped,
-)
+from jaxshim._probing import data, expect, mapped
 from jaxshim._rep import rewriting
 from jaxshim._rules.control_flow import type_while
-
-if TYPE_CHECKING:
-    pass
-
 
 
 def probe() -> None:
     grow = mapped(lambda x: lax.while_loop(lambda v: abs(v[0]) < 5, lambda v: v + v, x))
     expect(grow(data()), [8, -8, 6, -8])
-
-
 
 
 PATCH = Patch(
@@ -35,5 +23,5 @@ PATCH = Patch(
     needs=("none-replication",),
     edits=lambda: rewriting.control_flow_rules(jx.while_p, type_while),
     probe=probe,
-    fails_with='No replication rule for while',
+    fails_with="No replication rule for while",
 )

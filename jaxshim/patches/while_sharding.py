@@ -3,24 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jaxshim._engine.edits import Edit, wrap_entry
 from jaxshim._engine.patch import Patch, Releases
-from jaxshim._jax.jaxprs import (
-    is_array,
-)
+from jaxshim._jax.jaxprs import is_array
 from jaxshim._jax.names import Names, jx
 from jaxshim._jax.releases import jax, lax
-from jaxshim._probing import (
-    data,
-    expect,
-    mapped,
-)
-
-if TYPE_CHECKING:
-    pass
-
+from jaxshim._probing import data, expect, mapped
 
 names = Names(
     lowerings="interpreters.mlir:_lowerings",
@@ -37,7 +27,9 @@ def lower(wrapped: Callable[..., Any], context: Any, *operands: Any, **params: A
         if not is_array(aval):
             return operand
         aval = names.physical_aval(aval)
-        return names.wrap_with_sharding_op(context, operand, aval, names.manual_proto(aval, axes.manual_axes, axes.mesh))
+        return names.wrap_with_sharding_op(
+            context, operand, aval, names.manual_proto(aval, axes.manual_axes, axes.mesh)
+        )
 
     # On a partly manual mesh the marks cure nothing, and make XLA abort on loops that it can compile without them.
     if getattr(axes, "manual_axes", None) and axes.manual_axes == set(axes.mesh.axis_names):
@@ -58,8 +50,6 @@ def probe() -> None:
     expect(jax.jit(count)(data(), 1.0), [2, -2, 6, -4])
 
 
-
-
 PATCH = Patch(
     name="while-sharding",
     summary="a psum or a loop that a constant feeds, under jit (the loop with the check off too)",
@@ -67,5 +57,5 @@ PATCH = Patch(
     requires={"jax": Releases("0.4.26", "0.4.32")},
     edits=edits,
     probe=probe,
-    fails_with='Inconsistent while sharding',
+    fails_with="Inconsistent while sharding",
 )

@@ -3,21 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jaxshim._api import shard_map
 from jaxshim._engine.edits import Edit, wrap_entry
 from jaxshim._engine.patch import Patch, Releases
 from jaxshim._jax.names import jx
 from jaxshim._jax.releases import jax
-from jaxshim._probing import (
-    data,
-    expect,
-    spec,
-)
-
-if TYPE_CHECKING:
-    pass
+from jaxshim._probing import data, expect, spec
 
 
 def transpose(wrapped: Callable[..., Any], cotangents: Any, *operands: Any, **params: Any) -> Any:
@@ -42,10 +35,10 @@ def probe() -> None:
 
 PATCH = Patch(
     name="zero-cotangents",
-    summary='a backward rule that gives None for an argument that is sharded on an explicit mesh',
+    summary="a backward rule that gives None for an argument that is sharded on an explicit mesh",
     symptom='"the expected cotangent type is float32[8@d] but got float32[8]{V:d}"',
     requires={"jax": Releases("0.8", "0.9.2")},
     edits=edits,
     probe=probe,
-    fails_with='expected cotangent type',
+    fails_with="expected cotangent type",
 )

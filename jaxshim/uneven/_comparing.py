@@ -31,7 +31,10 @@ class Describer:
     def operation(self, eqn: JaxprEqn) -> Hashable:
         params = eqn.params
         if eqn.primitive is jx.hijax_p:
-            params = {"kind": type(operation_in(params)), "body": expansion(operation_in(params)) or operation_in(params)}
+            params = {
+                "kind": type(operation_in(params)),
+                "body": expansion(operation_in(params)) or operation_in(params),
+            }
             params["policy"] = (checkpoint_params(eqn) or {}).get("policy")
         elif has_own_derivative(eqn):
             params = {name: value for name, value in params.items() if is_jaxpr(value) or type(value) is int}

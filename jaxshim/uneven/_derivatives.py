@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 
 def has_own_derivative(eqn: JaxprEqn) -> bool:
     is_checkpoint = checkpoint_params(eqn) is not None
-    return eqn.primitive in (jx.custom_jvp_call_p, jx.custom_vjp_call_p, jx.linear_call_p, jx.hijax_p) and not is_checkpoint
+    return (
+        eqn.primitive in (jx.custom_jvp_call_p, jx.custom_vjp_call_p, jx.linear_call_p, jx.hijax_p)
+        and not is_checkpoint
+    )
 
 
 class Rules:
@@ -29,7 +32,9 @@ class Rules:
         constants = []
         with watching(Watch(Plan(), frozenset())):
             for graph in graphs:
-                eqns = [step.eqn for step in graph.steps if has_own_derivative(step.eqn) and not _is_inside_a_rule(step)]
+                eqns = [
+                    step.eqn for step in graph.steps if has_own_derivative(step.eqn) and not _is_inside_a_rule(step)
+                ]
                 self._traced.update((id(eqn), _rule(eqn)) for eqn in eqns if id(eqn) not in self._traced)
                 rules = [rule for eqn in eqns if (rule := self._traced[id(eqn)])]
                 constants.append([each for rule in rules for each in equations(rule) if each.primitive is constant_p()])
@@ -59,7 +64,10 @@ def _rule(eqn: JaxprEqn) -> Jaxpr | None:
     try:
         if eqn.primitive is jx.custom_jvp_call_p:  # JAX keeps this trace for the gradient.
             thunk = eqn.params.get("jvp_jaxpr_fun") or eqn.params["jvp_jaxpr_thunk"]
-            zeros = [eqn.params["symbolic_zeros"] and not is_differentiable(v.aval) for v in eqn.invars[eqn.params["num_consts"] :]]
+            zeros = [
+                eqn.params["symbolic_zeros"] and not is_differentiable(v.aval)
+                for v in eqn.invars[eqn.params["num_consts"] :]
+            ]
             return closed(*getattr(thunk, "call_wrapped", thunk)(*zeros)[:2])
         return pullback(eqn)
     except Exception:  # No gradient may ever be taken. If one is, `constant-sums` checks it when it is lowered.

@@ -18,12 +18,17 @@ Table = Any
 
 
 class Layout:
-    def __init__(self, mesh: Mesh, sizes: Mapping[Hashable, int], specs: Sequence[PartitionSpec], shapes: Sequence[Shape]) -> None:
+    def __init__(
+        self, mesh: Mesh, sizes: Mapping[Hashable, int], specs: Sequence[PartitionSpec], shapes: Sequence[Shape]
+    ) -> None:
         """`sizes` are those of the manual axes."""
         self.mesh, self.sizes, self.specs, self._grid = mesh, sizes, specs, tuple(sizes.values())
         self.tile_sizes = [self._sizes_at(spec, shape) for spec, shape in zip(specs, shapes)]
         """For each dimension of each argument, a table."""
-        tiles = [tuple(tuple(int(at[device]) for at in each) for each in self.tile_sizes) for device in np.ndindex(self._grid)]
+        tiles = [
+            tuple(tuple(int(at[device]) for at in each) for each in self.tile_sizes)
+            for device in np.ndindex(self._grid)
+        ]
         self.variants: list[tuple[Shape, ...]] = list(dict.fromkeys(tiles))
         self.variant_at = np.reshape([self.variants.index(each) for each in tiles], self._grid)
         self.uneven_axes = self.differing(self.variant_at)
@@ -46,7 +51,9 @@ class Layout:
 
     def along(self, axes: Sequence[Hashable], table: Table, variant: int) -> set[Shape]:
         """For each device of a variant, the entries of all devices in line with it along these axes."""
-        lines = np.moveaxis(np.stack([table, self.variant_at]), [1 + n for n in self.positions(axes)], range(-len(axes), 0))
+        lines = np.moveaxis(
+            np.stack([table, self.variant_at]), [1 + n for n in self.positions(axes)], range(-len(axes), 0)
+        )
         entries, variants = lines.reshape(2, -1, tile_count(self.mesh, axes))
         return {tuple(line.tolist()) for line, present in zip(entries, variants) if variant in present}
 

@@ -87,7 +87,9 @@ def offset(tile: Value, axis_name: Hashable | tuple[Hashable, ...], dimension: i
 
 
 class _Call:
-    def __init__(self, body: Callable[..., Any], layout: Layout, arrays: Sequence[Value], options: dict[str, Any]) -> None:
+    def __init__(
+        self, body: Callable[..., Any], layout: Layout, arrays: Sequence[Value], options: dict[str, Any]
+    ) -> None:
         self._layout, self._options = layout, {**options, "in_specs": tuple(layout.specs)}
 
         def trace_variants(*blocks: Value) -> None:
@@ -99,7 +101,9 @@ class _Call:
         kinds = [each.tree.unflatten([f"{x.dtype} of rank {x.ndim}" for x in each.jaxpr.out_avals]) for each in traced]
         for variant, kind in enumerate(kinds):
             if kind != kinds[0]:
-                raise ValueError(f"The body returns {kinds[0]} for the first tile, but {kind} for {layout.name(variant)}.")
+                raise ValueError(
+                    f"The body returns {kinds[0]} for the first tile, but {kind} for {layout.name(variant)}."
+                )
         specs = _spec_of_each_leaf("out_specs", options["out_specs"], kinds[0])
         columns = zip(*([x.shape for x in each.jaxpr.out_avals] for each in traced))
         self._result_sizes = [(spec, layout.sizes_of_result(spec, shapes)) for spec, shapes in zip(specs, columns)]
@@ -109,11 +113,19 @@ class _Call:
         """Equal for calls that compute alike. None if the body closes over a tracer."""
         bodies = tuple((each.tree, self._describe.jaxpr(each.jaxpr)) for each in self._variants.traced)
         layout, weights = self._layout, tuple(each.tobytes() for each in self._variants.weights.values())
-        return None if self._describe.has_tracers else (bodies, weights, layout.mesh, layout.variant_at.tobytes(), tuple(layout.specs))
+        return (
+            None
+            if self._describe.has_tracers
+            else (bodies, weights, layout.mesh, layout.variant_at.tobytes(), tuple(layout.specs))
+        )
 
     def run(self, *arrays: Value) -> Any:
-        results, structure = jax.tree_util.tree_flatten(_api.shard_map(self._on_device, **self._options)(*self._padded(arrays)))
-        return structure.unflatten([join_tiles(self._layout.mesh, *each, x) for each, x in zip(self._result_sizes, results)])
+        results, structure = jax.tree_util.tree_flatten(
+            _api.shard_map(self._on_device, **self._options)(*self._padded(arrays))
+        )
+        return structure.unflatten(
+            [join_tiles(self._layout.mesh, *each, x) for each, x in zip(self._result_sizes, results)]
+        )
 
     def _padded(self, arrays: Sequence[Value]) -> list[Value]:
         return [pad_to_divide(self._layout.mesh, spec, array) for spec, array in zip(self._layout.specs, arrays)]

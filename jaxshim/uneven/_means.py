@@ -49,7 +49,9 @@ def weighted(variance: Variance, longer: Graph, axes: Axes) -> list[bool | None]
     """For each weigh in the graph, whether tiles count by their length along `axes`. None if that cannot be told."""
     graph = variance.graph
     steps = [step for step in graph.leaves() if step.primitive is weigh_p()]
-    if [step.primitive for step in graph.steps] != [step.primitive for step in longer.steps] or len(graph.nodes) != len(longer.nodes):
+    if [step.primitive for step in graph.steps] != [step.primitive for step in longer.steps] or len(graph.nodes) != len(
+        longer.nodes
+    ):
         return [None] * len(steps)
     terms = _Terms(variance, dict(zip(graph.nodes, longer.nodes)), axes)
     return [terms.verdicts.get(step.eqn.params["site"], False) for step in steps]
@@ -117,7 +119,9 @@ class _Terms:
         choices = [term for term, flag in zip(terms, is_choice) if flag] if not all(is_choice) else []
         values = [term for term, flag in zip(terms, is_choice) if not flag] or terms
         if primitive is jx.div_p:
-            term = _multiplied([values[0], Term(values[1].form, -values[1].power) if values[1].form is not Form.SUM else _OTHER])
+            term = _multiplied(
+                [values[0], Term(values[1].form, -values[1].power) if values[1].form is not Form.SUM else _OTHER]
+            )
         elif primitive in primitives.products():
             term = _multiplied(values)
         elif primitives.is_linear(primitive) or primitive is jx.stop_gradient_p:
@@ -126,7 +130,9 @@ class _Terms:
             is_plain = all(each.form <= Form.ROWS and not each.power for each in values)
             term = Term(max(Form.SHARED, *(each.form for each in values))) if is_plain else _OTHER
         if term.form is not Form.ZERO:
-            term = _multiplied([term, *(each if each.form is not Form.SUM else _OTHER for each in choices if each.form)])
+            term = _multiplied(
+                [term, *(each if each.form is not Form.SUM else _OTHER for each in choices if each.form)]
+            )
         if term.form is Form.ROWS and any(map(self._has_rows, operands)) and not self._has_rows(result):
             return Term(Form.SUM, term.power) if primitive in _summing() else _OTHER
         return term if not (term.form is Form.SUM and self._has_rows(result)) else _OTHER

@@ -50,7 +50,11 @@ def placed_as_specified(mesh: Mesh, spec: PartitionSpec, array: Value) -> Value:
         return array
     now = axes_by_dimension(mesh, jax.typeof(array).sharding.spec, jax.numpy.ndim(array))
     wanted = axes_by_dimension(mesh, spec, len(now))
-    return array if all(a[: len(b)] == b for a, b in zip(now, wanted)) and any(wanted) or now == wanted else _placed(array, mesh, spec)
+    return (
+        array
+        if all(a[: len(b)] == b for a, b in zip(now, wanted)) and any(wanted) or now == wanted
+        else _placed(array, mesh, spec)
+    )
 
 
 def join_tiles(mesh: Mesh, spec: PartitionSpec, sizes: Sequence[Sequence[int]], array: Value) -> Value:

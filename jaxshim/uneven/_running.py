@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 from jaxshim._jax import jaxprs
@@ -14,7 +14,7 @@ from jaxshim._jax.holders import can_take_bodies, checkpoint_params, with_bodies
 from jaxshim._jax.jaxprs import NO_AXES, Axes, Value, is_array, jaxprs_in_params, scan_counts, union
 from jaxshim._jax.marks import line_of, marking
 from jaxshim._jax.names import jx
-from jaxshim._jax.releases import jnp, lax
+from jaxshim._jax.releases import jax, jnp, lax
 from jaxshim._rules import primitives
 from jaxshim._rules.branches import Apart
 from jaxshim.uneven._padding import crop, pad, zeros
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from jax._src.core import AbstractValue, Jaxpr, JaxprEqn
     from jax.typing import DTypeLike
 
+_SMALL = 2**14
+"""Up to these bytes, a product costs about as little as copying it out of a branch."""
 _RESHAPED = ("all_gather_dimension", "scatter_dimension", "split_axis", "concat_axis")
 
 
@@ -46,7 +48,12 @@ class _Slot:
 
 class Runner:
     def __init__(self, merged: Merged) -> None:
-        self._merged, self._layout, self._programs, self._arrays = merged, merged.layout, merged.programs, dict(merged.arrays)
+        self._merged, self._layout, self._programs, self._arrays = (
+            merged,
+            merged.layout,
+            merged.programs,
+            dict(merged.arrays),
+        )
         self._axes: dict[Item, Axes] = {}
         self._readers: dict[Item, set[Step | None]] = collections.defaultdict(set)
         for program in self._programs:
@@ -105,12 +112,16 @@ class Runner:
         moved = {eqn.params[name] for name in _RESHAPED if name in eqn.params and eqn.params.get("tiled")}
         is_positional = any(isinstance(axis, int) for axis in eqn.params.get("axes", ()))
         is_plain = primitives.is_collective(eqn.primitive) and all(len(set(dtypes)) == 1 for _, dtypes in columns)
-        return is_plain and not (is_positional or padded & moved or primitives.exchange_axes(eqn.primitive, eqn.params, differing))
+        return is_plain and not (
+            is_positional or padded & moved or primitives.exchange_axes(eqn.primitive, eqn.params, differing)
+        )
 
     def _run_holder(self, steps: Sequence[Step]) -> Sequence[Value]:
         """Cut each body at its collectives too. What it closes over may differ between variants, in number too."""
         eqn = steps[0].eqn
-        forms = {(len(step.results), len(_bodies(step)), *map(step.eqn.params.get, ("length", "reverse"))) for step in steps}
+        forms = {
+            (len(step.results), len(_bodies(step)), *map(step.eqn.params.get, ("length", "reverse"))) for step in steps
+        }
         counts = {len(step.operands) - _closed_over(step) for step in steps}
         if len(forms) > 1 or len(counts) > 1:
             _refuse(steps)
@@ -121,7 +132,9 @@ class Runner:
             bodies = [_bodies(step)[number] for step in steps]
             inputs = [[Input(item, self._arrays[item]) for item in items] + passed for _, items in bodies]
             merged = self._merged
-            return Runner(Merged(self._layout, merged.variants, merged.describe, [jaxpr for jaxpr, _ in bodies], inputs)).run()
+            return Runner(
+                Merged(self._layout, merged.variants, merged.describe, [jaxpr for jaxpr, _ in bodies], inputs)
+            ).run()
 
         operands = [self._arrays[item] for item in steps[0].operands[:start]]
         operands += [self._joined(items) for items in zip(*(step.operands[_closed_over(step) :] for step in steps))]
@@ -157,7 +170,9 @@ class Runner:
         choices = [branches.index(each) for each in work]
         index = self._on_device(choices)
         with marking(Apart(self._differing(choices))):
-            results = lax.switch(index, [functools.partial(branch, each) for each in branches])
+            results = lax.switch(
+                index, [_with_few_residuals(functools.partial(branch, each), each) for each in branches]
+            )
         for slot, array in zip(slots, results):
             self._arrays.update(dict.fromkeys(slot.values, array))
 
@@ -192,6 +207,17 @@ class Runner:
 
     def _on_device(self, by_variant: Sequence[int]) -> Value:
         return self._layout.own_entry(self._layout.by_device(by_variant).astype("int32"))
+
+
+def _with_few_residuals(branch: Callable[[], list[Value]], steps: Sequence[Step]) -> Callable[[], list[Value]]:
+    """Every branch must fill in the residuals of all the others. So save only what is costly to compute again."""
+    is_plain = lambda eqn: (
+        primitives.is_arithmetic(eqn.primitive) or eqn.primitive in (jx.jit_p, jx.custom_jvp_call_p, jx.pvary_p)
+    )
+    if not all(is_plain(eqn) for step in steps for eqn in jaxprs.within(step.eqn)):
+        return branch
+    is_small = all(jaxprs.byte_count(item.aval) <= _SMALL for step in steps for item in (*step.operands, *step.results))
+    return jax.checkpoint(branch, policy=None if is_small else jax.checkpoint_policies.dots_saveable, prevent_cse=False)
 
 
 def _closed_over(step: Step) -> int:

@@ -10,8 +10,8 @@ import dataclasses
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from jaxshim._jax.holders import is_plain_call
-from jaxshim._jax.jaxprs import Value, is_jaxpr, is_variable, opened
+from jaxshim._jax.holders import checkpoint_params, is_plain_call
+from jaxshim._jax.jaxprs import Value, equations, is_jaxpr, is_variable, opened, within
 from jaxshim._jax.names import jx
 from jaxshim._rules import primitives
 from jaxshim.uneven._comparing import Describer
@@ -60,15 +60,30 @@ class Input(NamedTuple):
 
 
 class Merged:
-    def __init__(self, layout: Layout, variants: Variants, describe: Describer, jaxprs: Sequence[Jaxpr], inputs: Sequence[Sequence[Input]]) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        variants: Variants,
+        describe: Describer,
+        jaxprs: Sequence[Jaxpr],
+        inputs: Sequence[Sequence[Input]],
+    ) -> None:
         self.layout, self.variants, self.describe = layout, variants, describe
         self.programs: list[Program] = []
         self.arrays: dict[Item, Value] = {}
         self._items: dict[Hashable, Item] = {}
         self._steps: dict[Hashable, Step] = {}
+        # A rule on replicated values must stay outside the switch, so the loops around it are cut too, if they match.
+        loops = {
+            tuple((e.primitive, e.params.get("length")) for e in equations(each) if _wraps_a_rule(e)) for each in jaxprs
+        }
+        self._cuts_at_rules = len(loops) == 1
         for jaxpr, given in zip(jaxprs, inputs):
             self.programs.append(program := Program([[]], [], []))
-            items = [self._given((each.key, v.aval.shape), v.aval, each.array) for each, v in zip(given, opened(jaxpr).invars)]
+            items = [
+                self._given((each.key, v.aval.shape), v.aval, each.array)
+                for each, v in zip(given, opened(jaxpr).invars)
+            ]
             program.results.extend(self._add_jaxpr(jaxpr, items, jx.NameStack()))
 
     def _add_jaxpr(self, closed: Jaxpr, inputs: Sequence[Item], names: NameStack) -> list[Item]:
@@ -79,15 +94,22 @@ class Merged:
             return [items[atom] if is_variable(atom) else constant(atom, atom.val) for atom in atoms]
 
         jaxpr = opened(closed)
-        items = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(constant, jaxpr.constvars, getattr(closed, "consts", ())), *inputs]))
+        items = dict(
+            zip(
+                [*jaxpr.constvars, *jaxpr.invars],
+                [*map(constant, jaxpr.constvars, getattr(closed, "consts", ())), *inputs],
+            )
+        )
         for eqn in jaxpr.eqns:
             if eqn.primitive is constant_p():
                 continue
             held, stack = self.variants.rules.within(eqn), names + eqn.source_info.name_stack
-            communicates = any(map(self._communicates, held))
+            communicates = any(map(self._communicates, held)) or self._cuts_at_rules and _wraps_a_rule(eqn)
             is_special = any(each.primitive is constant_p() or id(each) in self.variants.empty_means for each in held)
             # A call may also hold work that no tile's shape affects, beside other work.
-            has_parts = len(eqn.outvars) > 1 or any(primitives.has_backward_rule(each.primitive, each.params) for each in held)
+            has_parts = len(eqn.outvars) > 1 or any(
+                primitives.has_backward_rule(each.primitive, each.params) for each in held
+            )
             if is_plain_call(eqn) and (communicates or is_special or has_parts):
                 body = next(value for value in eqn.params.values() if is_jaxpr(value))
                 results = self._add_jaxpr(body, read(eqn.invars), stack)
@@ -96,24 +118,37 @@ class Merged:
             items.update(zip(eqn.outvars, results))
         return read(jaxpr.outvars)
 
-    def _add_step(self, original: JaxprEqn, operands: Sequence[Item], names: NameStack, communicates: bool) -> Sequence[Item]:
+    def _add_step(
+        self, original: JaxprEqn, operands: Sequence[Item], names: NameStack, communicates: bool
+    ) -> Sequence[Item]:
         variant, program = len(self.programs) - 1, self.programs[-1]
         eqn = original.replace(source_info=original.source_info.replace(name_stack=names))
         if communicates:
-            keys = [("collective", len(program.stages), n, getattr(v.aval, "shape", ())) for n, v in enumerate(eqn.outvars)]
+            keys = [
+                ("collective", len(program.stages), n, getattr(v.aval, "shape", ())) for n, v in enumerate(eqn.outvars)
+            ]
             step = Step(eqn, operands, [self._items.setdefault(k, Item(v.aval)) for k, v in zip(keys, eqn.outvars)])
             step.operation = self.describe.operation(original)
             program.collectives.append(step)
             program.stages.append([])
         else:
-            has_effects = any(not isinstance(e, jx.NamedAxisEffect) and e not in primitives.HARMLESS_EFFECTS for e in eqn.effects)
+            has_effects = any(
+                not isinstance(e, jx.NamedAxisEffect) and e not in primitives.HARMLESS_EFFECTS for e in eqn.effects
+            )
             # Two calls of a rule see their cotangents apart, so only the nth of each variant's are merged.
-            key = (len(program.stages), self.describe.operation(original), tuple(operands), variant if has_effects else None)
-            while key in self._steps and variant in self._steps[key].variants:
+            key = (
+                len(program.stages),
+                self.describe.operation(original),
+                tuple(operands),
+                variant if has_effects else None,
+            )
+            while eqn.primitive is not jx.pvary_p and key in self._steps and variant in self._steps[key].variants:
                 key = (key,)
             if key not in self._steps:
                 results = [Item(variable.aval) for variable in eqn.outvars]
-                self._steps[key] = Step(eqn, operands, results, set(), has_effects, id(original) in self.variants.empty_means)
+                self._steps[key] = Step(
+                    eqn, operands, results, set(), has_effects, id(original) in self.variants.empty_means
+                )
             program.stages[-1].append(step := self._steps[key])
         for each in (step, *step.results):
             each.variants.add(variant)
@@ -129,3 +164,8 @@ class Merged:
         item.variants.add(len(self.programs) - 1)
         self.arrays.setdefault(item, array)
         return item
+
+
+def _wraps_a_rule(eqn: JaxprEqn) -> bool:
+    is_holder = eqn.primitive is jx.scan_p or checkpoint_params(eqn) is not None
+    return is_holder and any(primitives.has_backward_rule(each.primitive, each.params) for each in within(eqn))

@@ -107,8 +107,12 @@ class Variants:
             if all(site.axes.isdisjoint(axes) for site in sites):
                 continue
             verdicts = self._verdicts(axes)
-            for n, (site, verdict) in enumerate(zip(sites, verdicts if len(verdicts) == len(sites) else [None] * len(sites))):
-                if not site.axes.isdisjoint(axes) and (verdict is None or verdict and any((each != lengths).any() for each in others)):
+            for n, (site, verdict) in enumerate(
+                zip(sites, verdicts if len(verdicts) == len(sites) else [None] * len(sites))
+            ):
+                if not site.axes.isdisjoint(axes) and (
+                    verdict is None or verdict and any((each != lengths).any() for each in others)
+                ):
                     _refuse_pmean(steps[0][n])
                 factors[n] += [lengths] if verdict else []
         for step, site, tables in zip(steps[0], sites, factors):
@@ -136,11 +140,17 @@ class Variants:
     def _verdicts(self, axes: tuple[Hashable, ...]) -> list[bool | None]:
         layout = self._layout
         is_stretched = [
-            [each == axes and bool(layout.differing(table)) for each, table in zip(axes_by_dimension(layout.mesh, spec, len(tables)), tables)]
+            [
+                each == axes and bool(layout.differing(table))
+                for each, table in zip(axes_by_dimension(layout.mesh, spec, len(tables)), tables)
+            ]
             for spec, tables in zip(layout.specs, layout.tile_sizes)
         ]
         shapes = [
-            [tuple(size * stretch if flag else size for size, flag in zip(*pair)) for pair in zip(layout.variants[0], is_stretched)]
+            [
+                tuple(size * stretch if flag else size for size, flag in zip(*pair))
+                for pair in zip(layout.variants[0], is_stretched)
+            ]
             for stretch in _means.STRETCHES
         ]
         plans = [Plan()] * 2
@@ -152,7 +162,10 @@ class Variants:
                     break
         except (TypeError, ValueError):  # The body counts on these very lengths.
             return []
-        inputs = {node: union(map(frozenset, axes_by_dimension(layout.mesh, spec, node.aval.ndim))) for node, spec in zip(graphs[0].top.inputs, layout.specs)}
+        inputs = {
+            node: union(map(frozenset, axes_by_dimension(layout.mesh, spec, node.aval.ndim)))
+            for node, spec in zip(graphs[0].top.inputs, layout.specs)
+        }
         return _means.weighted(Variance(graphs[0], inputs, layout.sizes, typed=has_vma()), graphs[1], frozenset(axes))
 
 
@@ -165,7 +178,9 @@ def _summed(plans: Sequence[Plan], constants: Sequence[Sequence[Constant]]) -> l
     if len(set(map(len, constants))) > 1:  # Some tiles may not ask for the number of devices.
         constants = [[each for each in variant if each.values != (np.asarray(1).tobytes(),)] for variant in constants]
     if len(set(map(len, constants))) > 1:
-        raise ValueError("Every device must reach the same collectives, but only some tiles lead to a psum of a number.")
+        raise ValueError(
+            "Every device must reach the same collectives, but only some tiles lead to a psum of a number."
+        )
     summed = [set(plan.summed) for plan in plans]
     for column in zip(*constants):
         if len({each.values for each in column}) > 1 or any(each in done for each, done in zip(column, summed)):

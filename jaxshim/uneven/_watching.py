@@ -91,7 +91,14 @@ def _hooks() -> list[Edit]:
 def _flatten_operands(wrapped: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     leaves, structure = wrapped(*args, **kwargs)
     watch = _watch.get()
-    if watch is None or not leaves or not all(isinstance(x, (int, float, complex, np.ndarray, np.generic, jax.Array)) and not isinstance(x, jx.Tracer) for x in leaves):
+    if (
+        watch is None
+        or not leaves
+        or not all(
+            isinstance(x, (int, float, complex, np.ndarray, np.generic, jax.Array)) and not isinstance(x, jx.Tracer)
+            for x in leaves
+        )
+    ):
         return leaves, structure
     is_at_top = watch.is_at_top()
     constant = Constant(tuple(np.asarray(leaf).tobytes() for leaf in leaves), watch.count if is_at_top else None)
@@ -109,14 +116,21 @@ def _psum_inside_jax(wrapped: Callable[..., Any], x: Any, axis_name: Any, *args:
     axes, is_grouped = as_axes(axis_name), kwargs.get("axis_index_groups") is not None
 
     def weigh(leaf: Value) -> Value:
-        return weigh_p().bind(leaf, site=Site(axes, is_grouped), is_transposed=False) if isinstance(leaf, jx.Tracer) else leaf
+        return (
+            weigh_p().bind(leaf, site=Site(axes, is_grouped), is_transposed=False)
+            if isinstance(leaf, jx.Tracer)
+            else leaf
+        )
 
     return wrapped(jax.tree_util.tree_map(weigh, x) if axes & watch.axes else x, axis_name, *args, **kwargs)
 
 
 def _bind_all_gather(_: Switch) -> Callable[..., Value]:
     def bind(x: Value, **params: Any) -> Value:
-        watch, plain = _watch.get(), functools.partial(jx.Primitive.bind if jx.trace_ctx else type(jx.all_gather_p).bind, jx.all_gather_p)
+        watch, plain = (
+            _watch.get(),
+            functools.partial(jx.Primitive.bind if jx.trace_ctx else type(jx.all_gather_p).bind, jx.all_gather_p),
+        )
         if watch is None or not params["tiled"] or params["axis_index_groups"] or not watch.is_at_top():
             return plain(x, **params)
         dimension, names = params["all_gather_dimension"], params["axis_name"]
@@ -164,6 +178,8 @@ def weigh_p() -> Primitive:
     """Multiplies the operand of a pmean by its tile's weight, which is settled once all tiles are traced."""
 
     def transpose(cotangent: Value, _: Any, *, site: Site, is_transposed: bool) -> list[Value]:
-        return [cotangent if isinstance(cotangent, jx.Zero) else weigh_p().bind(cotangent, site=site, is_transposed=True)]
+        return [
+            cotangent if isinstance(cotangent, jx.Zero) else weigh_p().bind(cotangent, site=site, is_transposed=True)
+        ]
 
     return identities.identity("weigh", lambda aval, **_: aval, transpose)

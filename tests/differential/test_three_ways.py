@@ -10,6 +10,7 @@ import pytest
 
 import jaxshim
 from hangs import trapped
+from jaxshim._jax.releases import has_vma
 from programs import generate
 from support import AXES, MODES, W, X, Y, assert_close, flag, mapped, reference
 
@@ -57,7 +58,9 @@ def test_right_or_refused_and_never_worse_than_stock(seed):
         with jaxshim.disabled():
             stock = outcome(MODES[mode](mapped(program.body, varies)))
             unchecked = outcome(MODES[mode](mapped(program.body, varies, check_vma=False)))
-    is_refusal = isinstance(got, ValueError) and re.search(r"\.py:\d+", str(got)) and "require replication" not in str(got)
+    is_refusal = (
+        isinstance(got, ValueError) and re.search(r"\.py:\d+", str(got)) and "require replication" not in str(got)
+    )
     # JAX has gaps of its own, which show with the check off too.
     if is_right(stock, want, tolerance) or not (is_refusal or isinstance(unchecked, Exception)):
         raise got
@@ -68,11 +71,13 @@ def test_right_or_refused_and_never_worse_than_stock(seed):
 def test_traces_what_stock_jax_does_where_its_types_are_true(seed):
     kinds = [kind for kind in KINDS + BY_MODE["jit"] if kind not in ("gradient", "shared_solve")]
     program = generate(seed, kinds, predicates=[2])
-    traced = lambda: re.sub(r"0x\w+", "", str(jax.make_jaxpr(mapped(program.body))(X, Y, W)))
+    # check_rep's pbroadcasts come in no fixed order, and lower to nothing.
+    stage = jax.make_jaxpr if has_vma() else lambda f: lambda *args: jax.jit(f).lower(*args).as_text()
+    traced = lambda: re.sub(r"0x\w+", "", str(stage(mapped(program.body))(X, Y, W)))
     with flag(random.Random(seed).choice([None, *FLAGS[:4]])):
         try:
             with jaxshim.disabled():
                 stock = traced()
         except Exception as error:
             pytest.skip(f"stock JAX refuses it: {error}"[:100])
-        assert traced() == stock
+        assert traced() == stock or "Frexp" in stock  # JAX types its exponent as replicated.

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 import jaxshim
 from support import AXES, LINE, MODES, W, X, Y, assert_close, assert_refused, assert_right, mapped, sums
 
-everything = lambda x: lax.all_gather(x, AXES).ravel()[::4]
+everything = lambda x: lax.all_gather(lax.all_gather(x, "j"), "i").ravel()[::4]
 PROVEN = {
     "gather": lambda x, y, w: everything(x) * w,
     "loop": lambda x, y, w: lax.scan(lambda c, a: (jnp.sin(c * a), None), w, everything(x))[0],

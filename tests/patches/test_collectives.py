@@ -61,4 +61,4 @@ def test_derivatives_of_pmax_and_pmin_share_ties(check):
 
 def test_one_mean_of_a_loss_and_its_metrics():
     body = lambda x, y, w: lax.pmean((x * w, x > 0, y * w), "i")[0]
-    assert_right(body, "grad eager-grad remat", collectives=True)
+    assert_right(body, "grad eager-grad remat", collectives=True, plain=lambda x, y, w: lax.pmean(x * w, "i"))

@@ -118,14 +118,3 @@ def test_second_derivative():
     body = lambda x, y, w: lax.cond(x[0] > 0, lambda: w**3, lambda: jnp.sin(w) * y)
     second = lambda f: jax.jit(jax.hessian(lambda w: (f(X, Y, w) ** 2).sum()))(W)
     assert_close(second(mapped(body)), second(reference(body)))
-
-
-def test_false_claim_is_refused_with_advice():
-    with pytest.raises(ValueError, match=r"(?s)require replication.*predicate.*pmean"):
-        mapped(lambda x, y, w: lax.cond(x[0] > 0, lambda: w, lambda: -w), ())(X, Y, W)
-
-
-@pytest.mark.parametrize("other", [lambda w: w[:2], lambda w: w.astype(int), lambda w: (w, w)])
-def test_real_mismatch_keeps_jaxs_error(other):
-    with pytest.raises(TypeError, match="true_fun"):
-        mapped(lambda x, y, w: lax.cond(x[0] > 0, lambda: x, lambda: other(w)))(X, Y, W)

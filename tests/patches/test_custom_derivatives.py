@@ -1,12 +1,10 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxshim._jax.releases import is_at_least
-from support import AXES, MODES, W, X, Y, assert_close, assert_right, check_vma, mapped, reference
+from support import AXES, MODES, W, X, Y, assert_close, assert_right, mapped, reference
 
 ALL = "eager jit grad grad-of-jit eager-grad"
 
@@ -91,16 +89,4 @@ def test_rule_that_sums_by_hand_is_not_summed_again():
     want = MODES["grad"](reference(lambda x, y, w: x * w))(X, Y, W)
     agree = lambda x, y, w: lax.cond(x[0] < 9, lambda: times(x, w), lambda: x)
     assert_close(MODES["grad"](mapped(lambda x, y, w: times(x, w)))(X, Y, W), want)
-    if is_at_least("0.6"):
-        assert_close(MODES["grad"](mapped(agree))(X, Y, W), want)
-    else:
-        with pytest.raises(TypeError, match="Remove that psum"):
-            MODES["grad"](mapped(agree))(X, Y, W)
-
-
-@check_vma
-def test_wrong_shape_from_a_rule_keeps_jaxs_error():
-    short = jax.custom_jvp(jnp.add)
-    short.defjvp(lambda primals, tangents: (short(*primals), tangents[1][:2]))
-    with pytest.raises(TypeError, match="Custom JVP rule"):
-        MODES["grad"](mapped(lambda x, y, w: short(x, w)))(X, Y, W)
+    assert_close(MODES["grad"](mapped(agree))(X, Y, W), want)

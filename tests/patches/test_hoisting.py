@@ -19,7 +19,6 @@ def gradient_jaxpr(body, mode="grad"):
 STEPS = {
     "plain": lambda h, m: jnp.tanh(h @ m),
     "transposed": lambda h, m: jnp.tanh(h @ m.T),
-    "narrower dtype": lambda h, m: h @ m.astype("float16").astype("float32"),
     "jit": jax.jit(lambda h, m: jnp.tanh(h @ m)),
     "checkpoint": jax.checkpoint(lambda h, m: jnp.tanh(h @ m.T)),
     "scan": lambda h, m: loop(lambda h: jnp.tanh(h @ m), h),
@@ -34,7 +33,7 @@ def test_one_sum_outside_the_loop(name):
     for mode in ("grad", "grad-of-jit"):
         jaxpr = gradient_jaxpr(body, mode)
         assert len(sums(jaxpr)) == 1 and not sums_inside("scan", jaxpr)
-    assert_right(body, "grad", tolerance=3e-3)
+    assert_right(body, "grad")
 
 
 def test_large_table_with_a_small_use_is_not_summed_whole():

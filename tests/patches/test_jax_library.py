@@ -35,7 +35,7 @@ DIFFERENTIABLE = {
     "gamma": lambda x, w: random.gamma(random.key(0), abs(x * w) + 1),
 }
 FORWARD = {
-    "bfgs": lambda x, w: minimize(lambda v: ((v - x) ** 2).sum(), w, method="BFGS").x,
+    "bfgs": lambda x, w: minimize(lambda v: ((v - x) ** 2).sum(), w + 0 * x, method="BFGS").x,
     "gmres": lambda x, w: linalg.gmres(lopsided(x), w)[0],
     "binomial": lambda x, w: random.binomial(random.key(0), 9, jax.nn.sigmoid(x)),
     "permutation": lambda x, w: random.permutation(random.key(0), x),

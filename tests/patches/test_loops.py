@@ -73,7 +73,7 @@ def test_gradient_inside_the_body_sees_the_widened_carry(depth):
 def test_gradient_inside_a_loop_with_its_own_trip_count_is_each_devices_own():
     def body(x, y, w):
         loss = lambda v: ((v - x) ** 2).sum()
-        return lax.while_loop(lambda v: loss(v) > 0.1, lambda v: v - 0.1 * jax.grad(loss)(v), w)
+        return lax.while_loop(lambda v: loss(v) > 0.1, lambda v: v - 0.1 * jax.grad(loss)(v), jaxshim.pvary(w, AXES))
 
     assert_right(body, "jit")
 

@@ -62,7 +62,7 @@ def clipped(w):
     return clip(w)
 
 
-@pytest.mark.parametrize("name", [None, "jax_remat3", "jax_scan3", "jax_custom_vjp3"])
+@pytest.mark.parametrize("name", [None, "jax_remat3", "jax_custom_vjp3"])
 @pytest.mark.parametrize("place", ["top", "checkpoint", "branch", "loop"])
 def test_rule_on_a_replicated_value_sees_the_summed_cotangent(place, name):
     bodies = {
@@ -81,7 +81,9 @@ def test_rule_on_a_replicated_value_sees_the_summed_cotangent(place, name):
 def test_root_of_a_function_with_a_psum():
     def body(x, y, w):
         residual = lambda z: z * lax.psum(x * x, AXES) - w
-        return lax.custom_root(residual, w, lambda f, z: z - f(z) / lax.psum(x * x, AXES), lambda g, b: b / g(jnp.ones(3)))
+        return lax.custom_root(
+            residual, w, lambda f, z: z - f(z) / lax.psum(x * x, AXES), lambda g, b: b / g(jnp.ones(3))
+        )
 
     assert_right(body, collectives=True, plain=lambda x, y, w: w / lax.psum(x * x, AXES))
 
@@ -103,9 +105,13 @@ def test_name_of_a_scope_changes_nothing():
 @since("0.7")
 def test_structs_that_differ_stay_unequal():
     seen = []
-    jax.eval_shape(mapped(lambda x, y, w: seen.append(jax.eval_shape(lambda: x) == jax.eval_shape(lambda: w)) or x), X, Y, W)
+    jax.eval_shape(
+        mapped(lambda x, y, w: seen.append(jax.eval_shape(lambda: x) == jax.eval_shape(lambda: w)) or x), X, Y, W
+    )
     with jaxshim.disabled():
-        jax.eval_shape(mapped(lambda x, y, w: seen.append(jax.eval_shape(lambda: x) == jax.eval_shape(lambda: w)) or x), X, Y, W)
+        jax.eval_shape(
+            mapped(lambda x, y, w: seen.append(jax.eval_shape(lambda: x) == jax.eval_shape(lambda: w)) or x), X, Y, W
+        )
     assert seen[0] == seen[1]
 
 

@@ -30,10 +30,12 @@ def draw_graph(draw):
     return sizes, operands, draw.sample(range(len(sizes)), draw.randint(2, 4))
 
 
-def least(sizes, operands, used):
-    inner = range(INPUTS, len(sizes))
+def least(sizes, operands, used, trips):
+    inner, cost = range(INPUTS, len(sizes)), [*sizes[:INPUTS], *(trips * size for size in sizes[INPUTS:])]
     choices = (set(wide) for count in range(len(sizes)) for wide in itertools.combinations(inner, count))
-    return 4 * min(sum(sizes[n] for n in {*used, *(m for each in wide for m in operands[each])} - wide) for wide in choices)
+    return 4 * min(
+        sum(cost[n] for n in {*used, *(m for each in wide for m in operands[each])} - wide) for wide in choices
+    )
 
 
 def body_of(sizes, operands, used, wrap):
@@ -47,11 +49,15 @@ def body_of(sizes, operands, used, wrap):
     return lambda x, *weights: wrap(losses, x[0], weights)[None]
 
 
+def in_a_loop(f, x, w):
+    return lax.scan(lambda h, _: (f(h, *w) / 9, None), x, None, length=3)[0]
+
+
 WRAPS = [
     lambda f, x, w: f(x, *w),
     lambda f, x, w: jax.jit(f)(x, *w),
     lambda f, x, w: jax.checkpoint(f)(x, *w),
-    lambda f, x, w: lax.scan(lambda h, _: (f(h, *w) / 9, None), x, None, length=3)[0],
+    in_a_loop,
     lambda f, x, w: lax.cond(x > 0, lambda: f(x, *w), lambda: x),
 ]
 
@@ -66,11 +72,11 @@ def all_reduced(jaxpr):
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("PROPERTY_SEEDS", 20))))
 def test_cut_is_the_least(seed):
-    graph = draw_graph(random.Random(seed))
-    body, x = body_of(*graph, WRAPS[seed % len(WRAPS)]), np.array([0.5, -1.0, 2.0, -0.3], "float32")
+    graph, wrap = draw_graph(random.Random(seed)), WRAPS[seed % len(WRAPS)]
+    body, x = body_of(*graph, wrap), np.array([0.5, -1.0, 2.0, -0.3], "float32")
     weights = [np.linspace(0.2, 1, size, dtype="float32") for size in graph[0][:INPUTS]]
     f = jaxshim.shard_map(body, mesh=LINE, in_specs=(P("i"), *[P()] * INPUTS), out_specs=P("i"))
     slope = jax.grad(lambda weights: f(x, *weights).sum())
-    assert all_reduced(jax.make_jaxpr(slope)(weights).jaxpr) == least(*graph)
+    assert all_reduced(jax.make_jaxpr(slope)(weights).jaxpr) == least(*graph, 3 if wrap is in_a_loop else 1)
     plain = jax.grad(lambda weights: lax.map(lambda row: body(row[None], *weights), x).sum())
     assert_close(jax.jit(slope)(weights), jax.jit(plain)(weights))

@@ -76,7 +76,9 @@ def test_gather_of_uneven_rows():
 
 
 def test_ring_along_an_even_axis():
-    f = uneven.shard_map(lambda x: lax.ppermute(x, "j", [(0, 1), (1, 0)]), mesh=MESH, in_specs=P("i", "j"), out_specs=P("i", "j"))
+    f = uneven.shard_map(
+        lambda x: lax.ppermute(x, "j", [(0, 1), (1, 0)]), mesh=MESH, in_specs=P("i", "j"), out_specs=P("i", "j")
+    )
     assert_close(f(rows_of(3)), np.roll(rows_of(3), 2, 1))
 
 
@@ -124,5 +126,7 @@ def test_flax_batch_norm_with_fsdp_for_one_epoch():
             params = jax.tree_util.tree_map(lambda p, g: p - 0.1 * g, params, gradient)
         return params, stats
 
-    sharded = uneven.shard_map(lambda *args: loss(FOUR, *args), mesh=LINE, in_specs=(P("i"), P(), P("i")), out_specs=P())
+    sharded = uneven.shard_map(
+        lambda *args: loss(FOUR, *args), mesh=LINE, in_specs=(P("i"), P(), P("i")), out_specs=P()
+    )
     assert_close(epoch(sharded), epoch(lambda *args: loss(ONE, *args)), 1e-3)

@@ -7,27 +7,23 @@ import pytest
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-import jaxshim
 from jaxshim._engine.patch import Releases
 from support import MODES, W, X, Y, assert_close, assert_right, check_vma, mapped, since
 
 pytestmark = check_vma
 
 
+@since("0.7")
 @pytest.mark.parametrize("check", [True, False])
-def test_structs_compare_by_shape_and_dtype_inside_shard_map_only(check):
-    plain, structs = jax.ShapeDtypeStruct((3,), "float32"), []
+def test_equinox_compares_structs_by_shape_and_dtype_inside_shard_map(check):
+    equinox, plain = pytest.importorskip("equinox"), jax.ShapeDtypeStruct((3,), "float32")
 
     def body(x, y, w):
-        structs.extend(jax.eval_shape(lambda: (x, w, x[:2], x.astype(int))))
-        assert structs[0] == structs[1] == plain and plain == structs[0] and structs[0] in {plain}
-        assert structs[2] != plain and structs[3] != plain
+        structs = jax.eval_shape(lambda: (x, w, x[:2], x.astype(int)))
+        assert [equinox.tree_equal(each, plain) for each in structs] == [True, True, False, False]
         return x
 
     jax.jit(mapped(body, check_vma=check))(X, Y, W)
-    outside = structs[0] == plain
-    with jaxshim.disabled():
-        assert (structs[0] == plain) == outside
 
 
 def test_retyped_jaxprs_pass_jaxs_own_checks():
