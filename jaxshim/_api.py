@@ -82,7 +82,7 @@ def shard_map(
     if is_at_least("0.6.1"):
         return jax.shard_map(f, **options, **({} if in_specs is INFER else {"in_specs": in_specs}))
     if mesh is None or in_specs is INFER:
-        _require("0.6.1", "Leaving out mesh or in_specs")
+        raise _too_old("0.6.1", "Leaving out mesh or in_specs")
     if not manual <= set(mesh.axis_names):
         raise ValueError(f"axis_names={set(manual)} must be among the mesh's axes, {mesh.axis_names}")
     if auto := frozenset(mesh.axis_names) - manual if manual else frozenset():
@@ -101,7 +101,11 @@ def _portable(f: Callable[..., Any]) -> Callable[..., Any]:
 
 def _require(release: str, feature: str) -> None:
     if not is_at_least(release):
-        raise NotImplementedError(f"{feature} needs JAX {release} or later, and this is JAX {jax.__version__}")
+        raise _too_old(release, feature)
+
+
+def _too_old(release: str, feature: str) -> NotImplementedError:
+    return NotImplementedError(f"{feature} needs JAX {release} or later, and this is JAX {jax.__version__}")
 
 
 def axis_size(axis_name: Hashable | tuple[Hashable, ...]) -> int:

@@ -36,6 +36,18 @@ _NOT_THE_PROGRAMS = (
 )
 
 
+@dataclasses.dataclass
+class _Note:
+    """Kept on the function of a call."""
+
+    place: str | None
+    staged: Body | None = None
+
+
+def _note_of(body: Body) -> _Note:
+    return getattr(body.function, "_self_note", _Note(None))
+
+
 def start(folder: str) -> None:
     def on_import(_: object) -> None:
         try:
@@ -68,7 +80,7 @@ def _note_pvary(wrapped: Callable[..., Any], x: Any, axis_name: Any, *args: Any,
 def _note_place(wrapped: Callable[..., Any], f: Any, *args: Any, **kwargs: Any) -> Any:
     if callable(f) and not str(getattr(f, "__module__", "")).startswith(_NOT_THE_PROGRAMS):
         f = around(f, _run_body)
-        f._self_place, f._self_staged = current_line(), None
+        f._self_note = _Note(current_line())
     return wrapped(f, *args, **kwargs)
 
 
@@ -88,7 +100,7 @@ def _run_body(f: Callable[..., Any], *args: Any) -> Any:
         above.results, structure = jax.tree_util.tree_flatten(f(*args))
         structures.append(structure)
         with contextlib.suppress(Exception):  # The review will meet it again, and report it.
-            body.function._self_staged = above.nodes and above
+            _note_of(body).staged = above if above.nodes else None
         return above.results
 
     results = call(trace(staged))
@@ -96,10 +108,10 @@ def _run_body(f: Callable[..., Any], *args: Any) -> Any:
 
 
 def _review(folder: str, body: Body) -> None:
-    place = getattr(body.function, "_self_place", None)
-    if place is None:
+    note = _note_of(body)
+    if note.place is None:
         return
-    staged, body.function._self_staged = body.function._self_staged, None
+    staged, note.staged = note.staged, None
     if staged:
         staged.claims = body.claims
     try:
@@ -107,7 +119,7 @@ def _review(folder: str, body: Body) -> None:
             found = [Finding(kind=kind, message=message) for kind, message in findings(staged or body)]
     except Exception as error:  # The program must go on.
         found = [Finding(kind="not-analysed", message=f"{type(error).__name__}: {error}")]
-    file, _, line = place.rpartition(":")
+    file, _, line = note.place.rpartition(":")
     record = {"file": file, "line": int(line or 0), "check": bool(body.is_checked), "findings": found}
     with contextlib.suppress(FileNotFoundError), open(os.path.join(folder, str(os.getpid())), "a") as output:
         print(json.dumps(record), file=output)

@@ -160,6 +160,8 @@ class _Latest:
 class _Layer(wrapt.FunctionWrapper):  # type: ignore[type-arg]
     """Pickles as what it wraps, so that it loads in a process without jaxshim."""
 
+    _self_target: str | None
+
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         if self._self_target:
             return pkgutil.resolve_name, (self._self_target,)

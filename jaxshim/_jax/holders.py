@@ -42,7 +42,7 @@ def with_bodies(eqn: JaxprEqn, bodies: Sequence[Body], operands: Sequence[Value]
         if eqn.primitive is jx.scan_p:
             return _scan(eqn.params, bodies[0], operands)
         if eqn.primitive is jx.while_p:
-            return _while(eqn.params, *bodies, operands)
+            return _while(eqn.params, bodies[0], bodies[1], operands)
         if (params := checkpoint_params(eqn)) is not None:
             options = {"policy": params["policy"], "prevent_cse": params.get("prevent_cse", True) is not False}
             return jax.checkpoint(bodies[0], **options)(*operands)

@@ -18,7 +18,7 @@ def expansion(operation: Operation) -> Jaxpr | None:
     # Its parameters need not be hashable, so no cache can be keyed on it.
     known, jaxpr = vars(operation).get("_jaxshim_expansion", (None, None))
     if known is not operation.in_avals_flat:
-        vars(operation)["_jaxshim_expansion"] = operation.in_avals_flat, (jaxpr := _expanded(operation))
+        operation.__dict__["_jaxshim_expansion"] = operation.in_avals_flat, (jaxpr := _expanded(operation))
     return jaxpr
 
 

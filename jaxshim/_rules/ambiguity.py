@@ -50,7 +50,8 @@ _THROUGH_A_PSUM = (
 )
 _PORTABLE = (
     "  Differentiate each device's own loss at jaxshim.pvary(argument, {axis}), and reduce the gradient afterwards.\n"
-    "  If the loss is the same on all devices, its own part is jaxshim.pvary(loss, {axis}) / jaxshim.axis_size({axis}).\n"
+    "  If the loss is the same on all devices, its own part is "
+    "jaxshim.pvary(loss, {axis}) / jaxshim.axis_size({axis}).\n"
     "  Or take the gradient outside shard_map."
 )
 
@@ -113,8 +114,8 @@ def _needless_sums(body: Body, gradients: Mapping[Taken, Sequence[Step]], axis: 
     unsummed = propagate(differing, lambda e, b: 0 if axis in variance.equalized(e.step) else b & ~absorbed[e.step])
     seen = needed = 0
     for node, claim in zip(body.nodes, body.claims):
-        seen |= changed.get(node, 0)
-        needed |= unsummed.get(node, 0) if axis in claim else 0
+        seen |= changed.get(node, 0) if node else 0
+        needed |= unsummed.get(node, 0) if node and axis in claim else 0
     for gradient in dict.fromkeys(gradient for step, gradient in sums.items() if bits[step] & seen & ~needed):
         yield Finding(gradient, axis, _SUMMED, _EITHER_MEANING)
 
@@ -155,11 +156,13 @@ def _holds(link: Link, scope: Scope) -> bool:
 
 def unsummed(body: Body, types: Mapping[Gradient, Types]) -> Iterator[Finding]:
     """Without `check_vma`: each gradient that would be an implicit sum with it, and that reaches a result."""
-    for (gradient, scope), steps in steps_by_gradient(body.variance.graph).items():
+    for gradient, scope in steps_by_gradient(body.variance.graph):
         arguments, loss, _ = types.get(gradient, Types((), NO_AXES))
         for axis in loss & body.variance.split:
             results = [scope.find(link.atom) for link, axes in zip(gradient.results, arguments) if axis not in axes]
-            if _reaches(body, reached(node for node in results if axis in body.variance.axes(node, Sense.TYPED))):
+            if _reaches(
+                body, reached(node for node in results if node and axis in body.variance.axes(node, Sense.TYPED))
+            ):
                 yield Finding(gradient, axis, _SUMMED, _EITHER_MEANING)
 
 
@@ -189,6 +192,7 @@ def _before_a_mean(seeds: Sequence[Node], steps: set[Step], axis: Hashable) -> s
             edge.kind is Kind.PASSES
             or step in steps
             or edge.kind is Kind.COMPUTES
+            and step is not None
             and primitives.is_linear(step.primitive)
         )
 

@@ -121,7 +121,7 @@ def _next_steps(node: Node) -> list[Step | None]:
         is_passed = edge.kind is Kind.PASSES or edge.step and edge.step.primitive in (jx.pvary_p, jx.convert_p)
         steps += (
             _next_steps(edge.target)
-            if is_passed and edge.step.primitive not in (jx.scan_p, jx.while_p)
+            if is_passed and edge.step and edge.step.primitive not in (jx.scan_p, jx.while_p)
             else [edge.step]
         )
     return steps
@@ -258,11 +258,12 @@ class Rule:
         if step := self._nonlinear(split):
             _refuse(
                 axis,
-                f"needs the summed cotangent for the {step.primitive} at {line_of(step.eqn.source_info) or current_line()}",
+                f"needs the summed cotangent for the {step.primitive} at "
+                f"{line_of(step.eqn.source_info) or current_line()}",
             )
-        if keeps_value and split:
-            if any(axis in self._variance.axes(node, Sense.DATA) for node in split) or split & self._nonzero(split):
-                _refuse(axis, "combines the summed cotangent with other values")
+        differs = any(axis in self._variance.axes(node, Sense.DATA) for node in split)
+        if keeps_value and split and (differs or split & self._nonzero(split)):
+            _refuse(axis, "combines the summed cotangent with other values")
 
     def _nonlinear(self, nodes: set[Node]) -> Step | None:
         for step in self._leaves if nodes else ():
@@ -313,5 +314,6 @@ def _refuse(axis: Hashable, reason: str) -> NoReturn:
     raise ValueError(
         f"jaxshim cannot give the gradient of the custom derivative at {current_line()} along the axis {axis!r}: "
         f"its backward rule {reason}. If it stands under a predicate that varies, call it before the branch or loop. "
-        f"Otherwise apply jaxshim.pvary(..., {axis!r}) to its operands, and let the rule give each device's own cotangent."
+        f"Otherwise apply jaxshim.pvary(..., {axis!r}) to its operands, and let the rule give each device's own "
+        "cotangent."
     )

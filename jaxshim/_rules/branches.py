@@ -139,7 +139,7 @@ class Branch:
                 values.update((node.atom, prepared[node]()) for node in step.results if self._is_read_later(node))
             elif any(_is_inside(each, step) for each in self.moved):
                 bodies = [functools.partial(self._run, inner, prepared) for inner in step.scopes]
-                values.run(step.eqn, lambda eqn, operands, bodies=bodies: with_bodies(eqn, bodies, operands))
+                values.update(zip(step.eqn.outvars, with_bodies(step.eqn, bodies, values.read(step.eqn.invars))))
             else:
                 values.run(step.eqn)
         return values.read(opened(scope.jaxpr).outvars)

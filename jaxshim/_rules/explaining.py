@@ -17,22 +17,23 @@ _MOST_LINES = 6
 class FalseClaim:
     """No tuple, since it stands as a leaf in the tree of results."""
 
-    def __init__(self, body: Body, position: int, axes: Axes) -> None:
-        self._reasons = [why(body, body.nodes[position], axis) for axis in in_order(axes, body.sizes)]
+    def __init__(self, body: Body, node: Node, axes: Axes) -> None:
+        self._reasons = [why(body, node, axis) for axis in in_order(axes, body.sizes)]
 
     def about(self, result: str) -> str:
         return "\n".join(f"{result} {reason}" for reason in self._reasons)
 
 
 def false_claims(body: Body, claims: Sequence[Axes]) -> dict[int, FalseClaim]:
-    unproven = [claim & body.variance.axes(node) for node, claim in zip(body.nodes, claims)]
-    return {position: FalseClaim(body, position, axes) for position, axes in enumerate(unproven) if axes}
+    unproven = [(node, claim & body.variance.axes(node)) for node, claim in zip(body.nodes, claims)]
+    return {position: FalseClaim(body, node, axes) for position, (node, axes) in enumerate(unproven) if node and axes}
 
 
 def why(body: Body, node: Node, axis: Hashable) -> str:
     root, path = body.variance.cause(node, axis)
     lines = "".join(f"\n  {line}" for line in chain(body, root, path))
-    return f"is claimed to be replicated along the axis {axis!r}, but can differ along it:{lines}\n{_fix(root, path, repr(axis))}"
+    fix = _fix(root, path, repr(axis))
+    return f"is claimed to be replicated along the axis {axis!r}, but can differ along it:{lines}\n{fix}"
 
 
 def chain(body: Body, root: Node, path: list[Edge]) -> list[str]:
@@ -40,7 +41,9 @@ def chain(body: Body, root: Node, path: list[Edge]) -> list[str]:
     lines = {(line_of(root.step.eqn.source_info) if root.step else current_line()): _beginning(body, root)}
     decisions = {}
     for edge in path:
-        line = line_of(edge.step.eqn.source_info) if edge.step else ""
+        if edge.step is None:
+            continue
+        line = line_of(edge.step.eqn.source_info)
         if edge.kind is Kind.DECIDES:
             decisions[line] = f"it decides the {'branch' if edge.step.primitive is jx.cond_p else 'trip count'} here"
         if line and (edge.kind is not Kind.PASSES):

@@ -131,7 +131,7 @@ class _Problem:
 
     def forced(self, axes: Axes) -> set[Node]:
         """The replicated values that must be made wide. `check_rep` has done that while rewriting."""
-        forced = set()
+        forced: set[Node] = set()
         for cond in self.conds:
             for scope in cond.scopes if axes & vma.varying(cond.operands[0].aval) else ():
                 # If a branch holds a collective, all devices take it or none does.
@@ -143,8 +143,8 @@ class _Problem:
         forced = self.forced(axes) if len(axes) == 1 else set()
         sinks = [node for step, node in self._pvarys if axes <= set(step.eqn.params["axes"])]
         network, units, sources = Network(), _units(self._graph, self._linear), []
-        wide = lambda node: _SINK if units.get(node, node) in forced_units else units.get(node, node)
         forced_units = {units.get(node, node) for node in forced}
+        wide = lambda node: _SINK if units.get(node, node) in forced_units else units.get(node, node)
         region = list(dict.fromkeys([*sinks, *forced]))
         seen = set(region)
         for node in sinks:

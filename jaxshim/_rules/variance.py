@@ -89,9 +89,9 @@ class Variance:
         bits = self._bits.get(node, 0) >> sense * len(self._bit) if node else 0
         return frozenset(axis for axis, bit in self._bit.items() if bits & bit) if bits else NO_AXES
 
-    def equalized(self, step: Step) -> Axes:
+    def equalized(self, step: Step | None) -> Axes:
         """The axes along which a step's result is the same everywhere, whatever its operands."""
-        effect = self.effects.get(step, _PLAIN)
+        effect = self.effects.get(step, _PLAIN) if step else _PLAIN
         return effect.reduces | effect.equalizes
 
     def cause(self, node: Node, axis: Hashable) -> tuple[Node, list[Edge]]:
@@ -119,8 +119,7 @@ class Variance:
         if edge.kind is Kind.DECIDES:
             typed = bits & self._mask(self.mesh_axes, Sense.TYPED)
             return bits & self._predicates | typed << Sense.DECIDED * len(self._bit)
-        effect = self.effects.get(edge.step)
-        if effect is None:
+        if edge.step is None or (effect := self.effects.get(edge.step)) is None:
             return bits
         for sense in VALUES if effect.shuffles else ():
             if bits & (mask := self._mask(effect.shuffles, sense)):

@@ -6,7 +6,17 @@ from collections.abc import Collection, Hashable, Sequence
 from typing import TYPE_CHECKING
 
 from jaxshim._jax import vma
-from jaxshim._jax.jaxprs import Axes, called, in_order, is_differentiable, is_variable, like, opened, scan_counts
+from jaxshim._jax.jaxprs import (
+    Axes,
+    Params,
+    called,
+    in_order,
+    is_differentiable,
+    is_variable,
+    like,
+    opened,
+    scan_counts,
+)
 from jaxshim._jax.marks import marked, marks_on
 from jaxshim._jax.names import jx
 from jaxshim._jax.releases import has_vma
@@ -17,6 +27,7 @@ from jaxshim._rules.identities import pinvariant_p
 
 if TYPE_CHECKING:
     from jax._src.core import AbstractValue, Atom, Jaxpr, JaxprEqn, Primitive
+    from jax._src.effects import Effect
 
 
 def widened(
@@ -156,9 +167,7 @@ class _Rewriter:
         groups = {"axis_index_groups": None} if primitive.multiple_results and primitive is jx.pvary_p else {}
         return self._emit(primitive, atom, vma.widened(atom.aval, axes), {**params, **groups}, reader)
 
-    def _emit(
-        self, primitive: Primitive, atom: Atom, aval: AbstractValue, params: dict[str, object], reader: Step
-    ) -> Atom:
+    def _emit(self, primitive: Primitive, atom: Atom, aval: AbstractValue, params: Params, reader: Step) -> Atom:
         result = jx.gensym()(aval)
         changes = {
             "primitive": primitive,
@@ -170,7 +179,7 @@ class _Rewriter:
         self._eqns.append(reader.eqn.replace(**changes))
         return result
 
-    def _effects(self, effects: Collection[object]) -> Collection[object]:
+    def _effects(self, effects: Collection[Effect]) -> Collection[Effect]:
         """From JAX 0.10, an effect on a ref names its variable."""
         renamed = {node.atom: atom for node, atom in self._atoms.items()} if any(map(_input_of, effects)) else {}
         return (

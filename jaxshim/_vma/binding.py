@@ -57,7 +57,7 @@ def _checked_bind(original: Callable[..., Any], switch: Switch) -> Callable[...,
 
     def bind(primitive: Primitive, /, *operands: Value, **params: Any) -> Any:
         for prepare in OPERAND_RULES.values():
-            operands = prepare(primitive, operands)
+            operands = tuple(prepare(primitive, operands))
         if not flag.value or not switch or _needs_nothing(primitive, operands, params):
             return original(primitive, *operands, **params)
         rule = BIND_RULES[WITH_REFS] if WITH_REFS in BIND_RULES and _takes_refs(operands) else bind_by_rule

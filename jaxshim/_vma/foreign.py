@@ -6,6 +6,7 @@ abstract evaluation is watched, to see whether it reads or sets the varying axes
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -43,8 +44,7 @@ class _Watched(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
 def handles_varying_axes(abstract_eval: Callable[..., Any], avals: Sequence[AbstractValue], params: Params) -> bool:
     uses: list[str] = []
-    try:
+    # It took these types a moment ago, so an error means that it insists on their very class.
+    with contextlib.suppress(TypeError, AssertionError):
         abstract_eval(*[_Watched(aval, uses) if is_array(aval) else aval for aval in avals], **params)
-    except (TypeError, AssertionError):  # It took these types a moment ago, so it insists on their very class.
-        pass
     return bool(uses)

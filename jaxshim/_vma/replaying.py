@@ -27,7 +27,7 @@ def call_as_written(jaxpr: Jaxpr, *args: Value) -> list[Value]:
     scope = Scope(jaxpr, args)
     for gradient, group in itertools.groupby(opened(jaxpr).eqns, lambda eqn: next(iter(marks_on(eqn, Gradient)), None)):
         eqns = list(group)
-        if gradient and gradient.replay and gradient.point and _can_replay(scope, gradient, eqns):
+        if gradient and gradient.replay and gradient.point and _can_replay(scope, gradient.point, gradient.replay):
             _replay(scope, gradient, gradient.point, gradient.replay, eqns)
             continue
         for eqn in eqns:
@@ -45,8 +45,8 @@ def _read(scope: Scope, each: Link) -> Value:
     return each.constant if each.atom is None else scope.read([each.atom])[0]
 
 
-def _can_replay(scope: Scope, gradient: Gradient, eqns: Sequence[JaxprEqn]) -> bool:
-    replay, (arguments, outputs) = gradient.replay, gradient.point
+def _can_replay(scope: Scope, point: Point, replay: Replay) -> bool:
+    arguments, outputs = point
     links = [*arguments, *outputs, *replay.constants, *filter(None, (*replay.inputs, *replay.cotangents))]
     is_whole = len(arguments) == replay.inputs.count(None) and len(outputs) == len(replay.cotangents)
     return is_whole and all(_has(scope, each) for each in links)
@@ -55,7 +55,7 @@ def _can_replay(scope: Scope, gradient: Gradient, eqns: Sequence[JaxprEqn]) -> b
 def _replay(scope: Scope, gradient: Gradient, point: Point, replay: Replay, eqns: Sequence[JaxprEqn]) -> None:
     arguments, outputs = ([_read(scope, each) for each in links] for links in point)
     floats = [x for x in arguments if is_differentiable(jx.typeof(x))]
-    wanted = [n for n, each in enumerate(replay.cotangents) if each]
+    wanted = {n: each for n, each in enumerate(replay.cotangents) if each}
 
     def linear(*tangents: Value) -> list[Value]:
         given, originals = iter(tangents), iter(arguments)
@@ -69,7 +69,7 @@ def _replay(scope: Scope, gradient: Gradient, point: Point, replay: Replay, eqns
 
     recording = Recording()
     new_point = Point([link(recording, x) for x in floats], [link(recording, outputs[n]) for n in wanted])
-    cotangents = [vma.pvary(_read(scope, replay.cotangents[n]), vma.axes_of(outputs[n])) for n in wanted]
+    cotangents = [vma.pvary(_read(scope, each), vma.axes_of(outputs[n])) for n, each in wanted.items()]
     with jx.user_context(gradient.source.traceback), setting(NEXT_POINT, new_point):
         results = iter(jax.linear_transpose(linear, *floats)(cotangents))
     made = {variable for eqn in eqns for variable in eqn.outvars}
@@ -94,6 +94,6 @@ def _refuse_if_changed(scope: Scope, gradient: Gradient, eqns: Sequence[JaxprEqn
         ):
             raise ValueError(
                 f"The gradient at {line_of(gradient.source)} was traced with a loop's carry or a solver's unknown as "
-                f"replicated along the axis {axis!r}, but that turns out to vary. Apply jaxshim.pvary(..., {axis!r}) to "
-                "its initial value."
+                f"replicated along the axis {axis!r}, but that turns out to vary. Apply "
+                f"jaxshim.pvary(..., {axis!r}) to its initial value."
             )

@@ -88,7 +88,8 @@ def probe() -> None:
 
 PATCH = Patch(
     name="ambiguous-gradients",
-    summary="refuses a gradient inside the body that the check would silently change; before 0.6, under jaxshim.shard_map only",
+    summary="refuses a gradient inside the body that the check would silently change; "
+    "before 0.6, under jaxshim.shard_map only",
     symptom="pmean(grad(loss)(w)) is silently multiplied by the device count",
     requires={"jax": EVERY},
     edits=edits,

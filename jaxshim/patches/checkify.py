@@ -9,7 +9,7 @@ from jaxshim._api import shard_map
 from jaxshim._engine.edits import Edit, WhenImported, entry
 from jaxshim._engine.patch import Patch
 from jaxshim._jax import calls
-from jaxshim._jax.jaxprs import Value
+from jaxshim._jax.jaxprs import Params, Value
 from jaxshim._jax.names import Names, jx
 from jaxshim._jax.releases import EVERY, jax, jnp, lazy
 from jaxshim._probing import data, expect, mapped, spec
@@ -34,7 +34,7 @@ def rule(*args: Any, jaxpr: Jaxpr, **params: Any) -> tuple[Any, Any]:
         return jax.tree_util.tree_map(lambda leaf: jnp.expand_dims(leaf, 0), error), tuple(results)
 
     options = {"mesh": params["mesh"], "axis_names": manual, "check_vma": calls.is_checked(params)}
-    specs = {"in_specs": (spec(), *in_specs), "out_specs": (spec(manual), out_specs)}
+    specs: Params = {"in_specs": (spec(), *in_specs), "out_specs": (spec(manual), out_specs)}
     errors, results = jax.jit(shard_map(body, **options, **specs))(error, *args[start:])
     return earliest(errors), list(results)
 

@@ -39,7 +39,7 @@ def inside(sharding: Any) -> NamedSharding | None:
         return None
     outer = sharding.mesh.abstract_mesh
     is_outside = outer.shape_tuple == mesh.shape_tuple and manual_in(outer) < manual_in(mesh)
-    is_whole = is_outside and calls.mentioned(sharding.spec).isdisjoint(manual_in(mesh))
+    is_whole = is_outside and manual_in(mesh).isdisjoint(calls.mentioned(sharding.spec) or ())
     return jax.sharding.NamedSharding(mesh, sharding.spec) if is_whole else None
 
 
@@ -94,8 +94,10 @@ def probe() -> None:
 
 PATCH = Patch(
     name="closures",
-    summary="a body that closes over an array placed on the mesh, or over any array on an explicit mesh (with the check off too)",
-    symptom='"Context mesh ... should match the mesh of sharding", or "Closing over inputs to shard_map ... is not implemented"',
+    summary="a body that closes over an array placed on the mesh, or over a replicated one on an explicit mesh "
+    "(with the check off too)",
+    symptom='"Context mesh ... should match the mesh of sharding", or '
+    '"Closing over inputs to shard_map ... is not implemented"',
     requires={"jax": Releases("0.5.1")},
     edits=edits,
     probe=probe,

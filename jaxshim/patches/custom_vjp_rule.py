@@ -107,8 +107,8 @@ class Backward:
             else self.run
         )
 
-    def run(self, *args: Value) -> list[Value]:
-        args = untraced(args)
+    def run(self, *tracers: Value) -> list[Value]:
+        args = untraced(tracers)
         actual = axes_of(self._mesh, args)
         places = [n for n, x in enumerate(args) if isinstance(x, jx.Tracer) and is_value(x)]
         types = {*self.inputs, *(actual[n] for n in places), *self._operands, *self.forward.operands}

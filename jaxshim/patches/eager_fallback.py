@@ -102,7 +102,8 @@ def probe() -> None:
 
 PATCH = Patch(
     name="eager-fallback",
-    summary="an eager call on a partly manual mesh, with refs or with unreduced values runs under jit (with the check off too)",
+    summary="an eager call on a partly manual mesh, with refs or with unreduced values runs under jit "
+    "(with the check off too)",
     symptom="NotImplementedError or AssertionError without jit, for a call that runs under jit",
     requires={"jax": Releases("0.4.29")},
     edits=edits,

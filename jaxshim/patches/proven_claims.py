@@ -23,7 +23,8 @@ def probe() -> None:
 
 PATCH = Patch(
     name="proven-claims",
-    summary="a result that all_gather made the same everywhere, or along an axis of size 1, may be claimed as replicated",
+    summary="a result that all_gather made the same everywhere, or along an axis of size 1, "
+    "may be claimed as replicated",
     symptom='"out_specs which require replication which can\'t be statically inferred", for a true claim',
     requires={"jax": EVERY},
     needs=("primitive-axes", "none-replication"),

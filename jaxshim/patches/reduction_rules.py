@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from jaxshim._engine.edits import Edit
@@ -14,14 +14,16 @@ from jaxshim._jax.names import jx
 from jaxshim._jax.releases import REP
 from jaxshim._probing import reduce_in_groups
 from jaxshim._rep import rewriting
-from jaxshim._rep.rewriting import Rep, varying
+from jaxshim._rep.rewriting import varying
 
 if TYPE_CHECKING:
     from jax._src.core import Primitive
     from jax.sharding import Mesh
 
 
-def rewrite(primitive: Primitive, mesh: Mesh, reps: Sequence[Rep], *operands: Value, **params: Any) -> tuple[Any, Any]:
+def rewrite(
+    primitive: Primitive, mesh: Mesh, reps: Sequence[set[Hashable]], *operands: Value, **params: Any
+) -> tuple[Any, Any]:
     named = as_axes(params["axes"]) & frozenset(mesh.axis_names)
     widened = [rewriting.pvary(mesh, x, axes, named) for x, axes in zip(operands, varying(mesh, reps))]
     if primitive is jx.psum_p and params["axis_index_groups"] is None:

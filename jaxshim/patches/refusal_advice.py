@@ -57,7 +57,8 @@ def probe() -> None:
 PATCH = Patch(
     name="refusal-advice",
     summary="the error for a false claim of replication names the lines that make the result vary, and a fix",
-    symptom='"out_specs which require replication which can\'t be statically inferred", with no cause, and no fix but turning the check off',
+    symptom='"out_specs which require replication which can\'t be statically inferred", with no cause, '
+    "and no fix but turning the check off",
     requires={"jax": EVERY},
     edits=edits,
     probe=probe,

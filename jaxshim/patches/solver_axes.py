@@ -114,7 +114,8 @@ def probe() -> None:
 
 PATCH = Patch(
     name="solver-axes",
-    summary="lax.custom_linear_solve and lax.custom_root with a replicated right-hand side or first guess, or with a psum in their function",
+    summary="lax.custom_linear_solve and lax.custom_root with a replicated right-hand side or first guess, "
+    "or with a psum in their function",
     symptom="a silently wrong gradient, or a type error, from cg, gmres and other implicit solvers",
     requires={"jax": VMA},
     needs=("primitive-axes",),

@@ -72,7 +72,7 @@ def batch(
         in_tracers = list(map(guard, in_tracers)) if vmap.spmd_axis_name and params["rewrite"] else in_tracers
     elif (split := vmap.axis_data.spmd_name) and params["rewrite"]:
         batched = [NO_AXES if vmap.to_batch_info(x)[1] is None else as_axes(split) for x in in_tracers]
-        axes = [calls.mentioned(names) | more for names, more in zip(params["in_names"], batched)]
+        axes = [(calls.mentioned(names) or NO_AXES) | more for names, more in zip(params["in_names"], batched)]
         fun, _ = names.rewrite(fun, mesh, rewriting.replicated(mesh, axes))
     return wrapped(prim, fun, in_tracers, *args, **params)
 
@@ -103,7 +103,8 @@ def rewrite_pbroadcast(
 
 def save_residuals(wrapped: Callable[..., Any], *args: Any, **params: Any) -> Any:
     """Only a vmap that has been applied can have put its axis among the operands' specs."""
-    with setting(_split_already, union(map(calls.mentioned, (params or args[-1].params)["in_names"]))):
+    specs = (params or args[-1].params)["in_names"]
+    with setting(_split_already, union(calls.mentioned(each) or NO_AXES for each in specs)):
         return wrapped(*args, **params)
 
 
@@ -113,7 +114,7 @@ def residual_axes(wrapped: Callable[..., Any], mesh: Mesh, *args: Any, **kwargs:
 
 
 def edits() -> list[Edit]:
-    found = [jx, names, wrap(target("shard_map:_shard_map"), make_map)]
+    found: list[Edit] = [jx, names, wrap(target("shard_map:_shard_map"), make_map)]
     if names.residual_axes:
         traces = ["partial_eval:JaxprTrace", *["ad:LinearizeTrace"] * is_at_least("0.5")]
         found += [wrap(f"{INTERPRETERS}.{trace}.process_shard_map", save_residuals) for trace in traces]
@@ -137,7 +138,8 @@ def probe() -> None:
 
 PATCH = Patch(
     name="spmd-vmap",
-    summary="vmap with spmd_axis_name, where the body closes over a batched value (with the check off too) or takes an unbatched one",
+    summary="vmap with spmd_axis_name, where the body closes over a batched value (with the check off too) or "
+    "takes an unbatched one",
     symptom="a result with too many rows, or a gradient that is refused or silently wrong",
     requires={"jax": EVERY},
     needs=("primitive-axes", "none-replication"),

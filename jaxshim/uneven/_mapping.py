@@ -95,7 +95,7 @@ class _Call:
         def trace_variants(*blocks: Value) -> None:
             self._variants = Variants(body, layout, list(map(type_of, blocks)))
 
-        inside = _api.shard_map(trace_variants, **{**self._options, "out_specs": None})
+        inside = _api.shard_map(trace_variants, **dict[str, Any](self._options, out_specs=None))
         jax.make_jaxpr(lambda *arrays: inside(*self._padded(arrays)))(*arrays)
         traced = self._variants.traced
         kinds = [each.tree.unflatten([f"{x.dtype} of rank {x.ndim}" for x in each.jaxpr.out_avals]) for each in traced]

@@ -93,7 +93,7 @@ class _Terms:
         return Term(Form.ROWS, term.power) if self._has_rows(node) and Form.ZERO < term.form < Form.ROWS else term
 
     def _runs_over_rows(self, result: Node) -> bool:
-        return result.step.eqn.params["length"] != self._longer[result].step.eqn.params["length"]
+        return len({node.step.eqn.params["length"] for node in (result, self._longer[result]) if node.step}) > 1
 
     def _source(self, node: Node) -> Term:
         if self._has_rows(node):

@@ -85,7 +85,7 @@ class Runner:
             (operand,) = self._operands(steps)
             results = [self._weighed(operand, eqn) if has_weights else operand]
         elif can_take_bodies(eqn) or eqn.primitive is jx.while_p:
-            results = self._run_holder(steps)
+            results = list(self._run_holder(steps))
         elif is_alike and not has_weights and self._passes_padding(steps):
             results = jaxprs.evaluate(eqn, self._operands(steps))
         else:
@@ -245,8 +245,8 @@ def _refuse(steps: Sequence[Step]) -> NoReturn:
     what = f"the collective inside the {name}" if any(True for _ in jaxprs_in_params(eqn.params)) else f"the {name}"
     raise ValueError(
         f"uneven.shard_map cannot place {what} at {line_of(eqn.source_info)} safely: it depends on the tile, with "
-        f"operands of shapes {sorted(shapes)}. Call collectives on values whose shape is the same for every tile, as in "
-        "psum(v.sum(), axis), and outside custom derivatives, solvers and loops over a tile's rows."
+        f"operands of shapes {sorted(shapes)}. Call collectives on values whose shape is the same for every tile, "
+        "as in psum(v.sum(), axis), and outside custom derivatives, solvers and loops over a tile's rows."
     )
 
 

@@ -114,7 +114,7 @@ class Merged:
                 body = next(value for value in eqn.params.values() if is_jaxpr(value))
                 results = self._add_jaxpr(body, read(eqn.invars), stack)
             else:
-                results = self._add_step(eqn, read(eqn.invars), stack, communicates)
+                results = list(self._add_step(eqn, read(eqn.invars), stack, communicates))
             items.update(zip(eqn.outvars, results))
         return read(jaxpr.outvars)
 
@@ -136,7 +136,7 @@ class Merged:
                 not isinstance(e, jx.NamedAxisEffect) and e not in primitives.HARMLESS_EFFECTS for e in eqn.effects
             )
             # Two calls of a rule see their cotangents apart, so only the nth of each variant's are merged.
-            key = (
+            key: Hashable = (
                 len(program.stages),
                 self.describe.operation(original),
                 tuple(operands),
@@ -150,7 +150,8 @@ class Merged:
                     eqn, operands, results, set(), has_effects, id(original) in self.variants.empty_means
                 )
             program.stages[-1].append(step := self._steps[key])
-        for each in (step, *step.results):
+        step.variants.add(variant)
+        for each in step.results:
             each.variants.add(variant)
         return step.results
 

@@ -65,7 +65,7 @@ class Variants:
         plans, tried = [Plan()] * len(layout.variants), []
         while plans not in tried:
             tried.append(plans)
-            watches, outcomes = [Watch(plan, layout.uneven_axes) for plan in plans], []
+            watches, outcomes = [Watch(plan, layout.uneven_axes) for plan in plans], list[Any]()
             for shapes, watch in zip(layout.variants, watches):
                 try:
                     outcomes.append(self._trace(shapes, watch))
@@ -88,7 +88,7 @@ class Variants:
                 raise ValueError(f"The body cannot handle {self._layout.name(variant)}: {error}") from error
 
     def _gathered(self, watches: Sequence[Watch]) -> list[tuple[Any, ...]]:
-        layout, plans = self._layout, [[] for _ in watches]
+        layout, plans = self._layout, [list[Any]() for _ in watches]
         for ordinal, gathers in enumerate(zip(*(watch.gathers for watch in watches))):
             sizes, axes = [each.size for each in gathers], gathers[0].axes
             if len(set(sizes)) > 1 and {each.axes for each in gathers} == {axes} and set(axes) <= layout.sizes.keys():
@@ -191,7 +191,7 @@ def _summed(plans: Sequence[Plan], constants: Sequence[Sequence[Constant]]) -> l
 
 def _refuse_pmean(step: Any) -> None:
     raise ValueError(
-        f"The pmean at {line_of(step.eqn.source_info)} depends on how the rows are cut into tiles, and is no plain mean "
-        "or sum over them, so a short batch would not give what a full one does. Write it with psum, as in "
+        f"The pmean at {line_of(step.eqn.source_info)} depends on how the rows are cut into tiles, and is no plain "
+        "mean or sum over them, so a short batch would not give what a full one does. Write it with psum, as in "
         "psum(v.sum(), axis) / psum(len(v), axis)."
     )

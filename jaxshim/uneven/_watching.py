@@ -135,7 +135,7 @@ def _bind_all_gather(_: Switch) -> Callable[..., Value]:
             return plain(x, **params)
         dimension, names = params["all_gather_dimension"], params["axis_name"]
         names = names if isinstance(names, tuple) else (names,)
-        plans = [each for ordinal, *each in watch.plan.gathered if ordinal == len(watch.gathers)]
+        plans = [(width, sizes) for ordinal, width, sizes in watch.plan.gathered if ordinal == len(watch.gathers)]
         watch.gathers.append(Gather(names, x.shape[dimension]))
         with setting(_watch, None):  # Transformations bind it again.
             for width, sizes in plans:
