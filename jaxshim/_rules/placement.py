@@ -107,6 +107,8 @@ class _Problem:
         self._graph = graph = Graph.of(jaxpr, _opens)
         variables = [*opened(jaxpr).constvars, *opened(jaxpr).invars]
         inputs = [graph.top.node(variable) for variable, flag in zip(variables, linear) if flag]
+        # JAX transposes every ref that the jaxpr makes, even one that holds only zeros.
+        inputs += [node for step in graph.steps for node in step.results if is_ref(node.aval) and _is_float(node)]
         self._linear = reached(inputs, lambda edge: edge.kind is not Kind.DECIDES and _is_float(edge.target))
         self._pvarys = [(step, node) for step in graph.steps if step.primitive is jx.pvary_p for node in step.operands]
         self._pvarys = [(step, node) for step, node in self._pvarys if node in self._linear]

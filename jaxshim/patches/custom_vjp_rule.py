@@ -7,7 +7,7 @@ what has been summed already counts once.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from jaxshim._engine.edits import Edit, entry, wrap
@@ -162,6 +162,11 @@ def is_value(x: Value) -> bool:
     )
 
 
+def maybe_perturbed(wrapped: Callable[..., bool], x: Value, *args: Any, **kwargs: Any) -> bool:
+    """`closure_convert`, as in odeint, cannot see a gradient's tracer inside the rewrite's."""
+    return wrapped(x.val if isinstance(x, jx.RewriteTracer) else x, *args, **kwargs)
+
+
 def edits() -> list[Edit]:
     return [
         jx,
@@ -171,6 +176,7 @@ def edits() -> list[Edit]:
         eager_notes,
         wrap(target("shard_map:RewriteTrace.process_custom_vjp_call"), process),
         entry(jx.rewrite_rules, jx.custom_vjp_call_p, rewrite),
+        wrap("jax._src.custom_derivatives:_maybe_perturbed", maybe_perturbed),
     ]
 
 

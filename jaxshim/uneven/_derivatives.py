@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 
 from jaxshim._jax.holders import checkpoint_params
 from jaxshim._jax.jaxprs import closed, equations, is_differentiable, within
-from jaxshim._jax.marks import line_of
+from jaxshim._jax.marks import line_of, marks_on
 from jaxshim._jax.names import jx
 from jaxshim._rules.backward import pullback
+from jaxshim._rules.gradients import Sum
 from jaxshim._rules.graph import Graph, Step
 from jaxshim.uneven._watching import Plan, Watch, constant_p, watching
 
@@ -50,9 +51,11 @@ class Rules:
         return self._traced.get(id(eqn))
 
     def within(self, eqn: JaxprEqn) -> list[JaxprEqn]:
-        """An equation, all that it holds, and all that their rules do."""
+        """An equation, all that it holds, and all that their rules do. A gradient's own sums move by themselves."""
         held = list(within(eqn))
-        return held + [each for outer in held if (rule := self.of(outer)) for each in equations(rule)]
+        return held + [
+            each for outer in held if (rule := self.of(outer)) for each in equations(rule) if not marks_on(each, Sum)
+        ]
 
 
 def _is_inside_a_rule(step: Step) -> bool:

@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.ode import odeint
 from jax.custom_derivatives import SymbolicZero
 
 from support import AXES, MODES, W, X, Y, assert_close, assert_right, mapped, reference
@@ -90,3 +91,8 @@ def test_rule_that_sums_by_hand_is_not_summed_again():
     agree = lambda x, y, w: lax.cond(x[0] < 9, lambda: times(x, w), lambda: x)
     assert_close(MODES["grad"](mapped(lambda x, y, w: times(x, w)))(X, Y, W), want)
     assert_close(MODES["grad"](mapped(agree))(X, Y, W), want)
+
+
+def test_odeint_that_closes_over_a_weight():
+    solve = lambda x, y, w: odeint(lambda z, t: -w * z * x, jnp.ones(3), jnp.array([0, 0.2]), rtol=1e-6, atol=1e-6)[1]
+    assert_right(solve, "grad", tolerance=1e-3, plain=lambda x, y, w: jnp.exp(-0.2 * w * x))

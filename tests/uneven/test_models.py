@@ -130,3 +130,12 @@ def test_flax_batch_norm_with_fsdp_for_one_epoch():
         lambda *args: loss(FOUR, *args), mesh=LINE, in_specs=(P("i"), P(), P("i")), out_specs=P()
     )
     assert_close(epoch(sharded), epoch(lambda *args: loss(ONE, *args)), 1e-3)
+
+
+@pytest.mark.parametrize("over_rows", [False, True])
+def test_backward_rule_on_a_tile_and_a_replicated_weight(over_rows):
+    times = jax.custom_vjp(lambda x, w: x * w)
+    times.defvjp(lambda x, w: (x * w, (x, w)), lambda saved, g: (g * saved[1], (g * saved[0]).sum()))
+    body = (lambda x, w: lax.map(lambda row: times(row, w), x)) if over_rows else times
+    f = uneven.shard_map(body, mesh=LINE, in_specs=(P("i"), P()), out_specs=P("i"))
+    assert_close(jax.grad(lambda w: f(rows_of(5), w).sum())(1.0), rows_of(5).sum())
