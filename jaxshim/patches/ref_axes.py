@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from jaxshim._engine.edits import Edit, entry, wrap_entry
+from jaxshim._engine.edits import Edit, entry, wrap, wrap_entry
 from jaxshim._engine.patch import Patch, Releases
 from jaxshim._jax import vma
 from jaxshim._jax.jaxprs import (
@@ -113,6 +113,13 @@ def _remember(table: dict[int, Any], tracer: Value, value: object) -> None:
     weakref.finalize(tracer, table.pop, id(tracer), None)
 
 
+def end_trace(wrapped: Any, *args: Any, **kwargs: Any) -> None:
+    """A stand-in holds the ref that it was made from, so that one would never be freed."""
+    for key in [key for key, ref in list(_stand_ins.items()) if ref._trace is wrapped.__self__]:
+        _stand_ins.pop(key, None)
+    wrapped(*args, **kwargs)
+
+
 def write_results(own: Callable[..., Any], avals: Sequence[AbstractValue], params: Params) -> Any:
     results, effects = own(*[with_varying(aval, varying(avals[0])) for aval in avals], **params)
     return map_results(lambda aval: widened(aval, union(map(varying, avals))), results), effects
@@ -134,6 +141,8 @@ def edits() -> list[Edit]:
         every_primitive,
         wrap_entry(names.discharge_rules, jx.shard_map_p, discharge_shard_map),
         *(entry(BIND_RULES, primitive, bind_new_ref) for primitive in (jx.new_ref_p, jx.empty_ref_p) if primitive),
+        wrap("jax._src.core:Trace.invalidate", end_trace),
+        wrap("jax._src.interpreters.partial_eval:DynamicJaxprTrace.invalidate", end_trace),
         entry(BIND_RULES, WITH_REFS, bind_with_refs),
         *(entry(RESULT_RULES, primitive, write_results) for primitive in (jx.swap_p, jx.addupdate_p)),
     ]

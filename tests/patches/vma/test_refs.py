@@ -92,3 +92,12 @@ def test_replicated_ref_from_outside_cannot_be_given_varying_contents():
 
     with pytest.raises(ValueError, match="require replication"):
         jax.jit(program)(X[:, 0])
+
+
+def test_widened_ref_leaks_no_tracer():
+    def body(x, y, w):
+        WRITERS["varying value"](ref := new_ref(w), x)
+        return ref[...]
+
+    with jax.checking_leaks():
+        assert_right(body, "jit", plain=lambda x, y, w: w * x)
