@@ -96,5 +96,7 @@ def step(eqn, operands, predicate, found):
             predicate,
             found,
         )
+    if "_prim" in params and bodies:  # A hijax call saves residuals that its jaxpr does not list.
+        return [set(each.aval.mat.varying) for each in eqn.outvars]
     common = set().union(*operands, named(eqn) if name == "axis_index" else ())
     return operands if name in ("pvary", "pbroadcast") else [common] * len(eqn.outvars)

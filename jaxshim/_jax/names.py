@@ -141,6 +141,7 @@ jx = Names(
     all_gather_invariant_p="lax.parallel:all_gather_invariant_p 0.6.2-",
     all_gather_reduced_p="lax.parallel:all_gather_reduced_p 0.8.1-",
     unreduced_psum_p="lax.parallel:unreduced_psum_p 0.8.1-",
+    vary_unreduced_cast_p="lax.parallel:vary_unreduced_cast_p 0.8.2-",
     preduced_p="lax.parallel:preduced_p 0.8.1-",
     pbroadcast_p="lax.parallel:pbroadcast_p",
     ppermute_p="lax.parallel:ppermute_p",

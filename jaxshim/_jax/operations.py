@@ -26,6 +26,9 @@ def _expanded(operation: Operation) -> Jaxpr | None:
     def expand(*args: Value) -> list[Value]:
         return operation.out_tree.flatten_up_to(operation.expand(*operation.in_tree.unflatten(args)))
 
+    # The expansion of an operation on hijax types takes their values, and cannot be traced on the types.
+    if any(getattr(aval, "is_high", False) for aval in (*operation.in_avals_flat, *operation.out_avals_flat)):
+        return None
     try:
         return trace(expand, operation.in_avals_flat)
     except NotImplementedError:

@@ -39,7 +39,7 @@ class _Equation(NamedTuple):
 class _EagerFrame:
     def __init__(self) -> None:
         self.eqns: list[_Equation] = []
-        self._variables: dict[int, tuple[weakref.ref[Value], _Variable]] = {}
+        self._variables: dict[int, tuple[Callable[[], Value], _Variable]] = {}
 
     def variable(self, tracer: Value) -> _Variable:
         """Tracers are made anew around each call, so a variable goes by the array that they hold."""
@@ -47,7 +47,9 @@ class _EagerFrame:
         return variable if variable and array() is tracer.val else self.define(tracer, _Variable(type_of(tracer)))
 
     def define(self, tracer: Value, variable: _Variable) -> _Variable:
-        self._variables[id(tracer.val)] = weakref.ref(tracer.val), variable
+        array = tracer.val
+        held = weakref.ref(array) if type(array).__weakrefoffset__ else lambda: array
+        self._variables[id(array)] = held, variable
         return variable
 
 

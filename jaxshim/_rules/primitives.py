@@ -121,7 +121,11 @@ def exchange_axes(primitive: Primitive, params: Params, mesh_axes: Axes) -> Axes
     primitive = unwrapped(primitive)
     if declaration := DECLARED.get(primitive):
         return (declaration.reduces(params) | declaration.varies(params)) & mesh_axes
-    is_local = primitive in (jx.axis_index_p, jx.preduced_p) or is_from_jax(primitive) and not is_collective(primitive)
+    is_local = (
+        primitive in (jx.axis_index_p, jx.preduced_p, jx.vary_unreduced_cast_p)
+        or is_from_jax(primitive)
+        and not is_collective(primitive)
+    )
     return NO_AXES if is_local else _named(primitive, params, mesh_axes)
 
 

@@ -101,6 +101,8 @@ def _kind(primitive: Primitive) -> BindRule:
         return _bind_missing_pvary
     if primitive is jx.preduced_p:
         return _bind_reduced
+    if primitive is jx.vary_unreduced_cast_p:  # A pvary would make each copy of a replicated value count.
+        return _bind_as_it_is
     if primitives.is_collective(primitive):
         return bind_collective
     # Each result of these follows one operand, a body that JAX traces afresh, or a patch's own rule.

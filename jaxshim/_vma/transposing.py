@@ -30,7 +30,7 @@ from jaxshim._rules.identities import as_share, pinvariant
 from jaxshim._rules.variance import Variance
 from jaxshim._vma.binding import Bind
 from jaxshim._vma.retyping import AS_WRITTEN
-from jaxshim._vma.unsumming import call_unsummed
+from jaxshim._vma.unsumming import call_unsummed, without_unused_sums
 
 if TYPE_CHECKING:
     from jax._src.core import AbstractValue, Primitive
@@ -193,6 +193,7 @@ class _Transposition:
             if is_linear_input(accumulator) and hasattr(accumulator, "inst"):
                 accumulator.inst()
         jaxpr = trace(call, [vma.with_varying(jx.typeof(x), self._own[n]) for n, x in zip(self._values, values)])
+        jaxpr = without_unused_sums(jaxpr)
         graph, count = Graph.of(jaxpr), len(self._owners)
         plan, masks = self._plan(graph, graph.top.inputs, graph.top.outputs[:count])
         values = [as_share(vma.pvary(x, self._own[n]), masks.get(n, NO_AXES)) for n, x in zip(self._values, values)]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxshim._jax import vma
 from jaxshim._jax.context import setting
-from jaxshim._jax.jaxprs import Axes, Value, evaluate, interpret, is_jaxpr, opened, operation_in, trace, within
+from jaxshim._jax.jaxprs import Axes, Value, evaluate, interpret, is_jaxpr, like, opened, operation_in, trace, within
 from jaxshim._jax.marks import marks_on
 from jaxshim._jax.names import jx
 from jaxshim._jax.operations import expansion
@@ -21,6 +21,14 @@ if TYPE_CHECKING:
 def call_unsummed(jaxpr: Jaxpr, axes: Axes, args: Sequence[Value]) -> list[Value]:
     with setting(RETYPING, True), setting(AS_WRITTEN, False):
         return interpret(jaxpr, args, lambda eqn, operands: _unsummed(eqn, operands, axes))
+
+
+def without_unused_sums(jaxpr: Jaxpr) -> Jaxpr:
+    """A rule's gradient also sums the cotangents of operands that are not differentiated."""
+    body = opened(jaxpr)
+    read = {id(atom) for atoms in (body.outvars, *(eqn.invars for eqn in body.eqns)) for atom in atoms}
+    is_unused = lambda eqn: _is_sum(eqn, vma.manual_axes()) and read.isdisjoint(map(id, eqn.outvars))
+    return like(jaxpr, body.replace(eqns=[eqn for eqn in body.eqns if not is_unused(eqn)]))
 
 
 def _unsummed(eqn: JaxprEqn, operands: Sequence[Value], axes: Axes) -> Sequence[Value]:

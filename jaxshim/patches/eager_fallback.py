@@ -73,7 +73,8 @@ def is_partly_manual(options: Params) -> bool:
 
 
 def is_unreduced(spec: object) -> bool:
-    return bool(getattr(spec, "unreduced", None) or getattr(spec, "reduced", None))
+    """From JAX 0.10, such a call runs op by op."""
+    return not is_at_least("0.10") and bool(getattr(spec, "unreduced", None) or getattr(spec, "reduced", None))
 
 
 def edits() -> list[Edit]:
