@@ -52,7 +52,10 @@ def mentioned(spec):
 def results(jaxpr, inputs, predicate, found):
     """The axes along which each result can differ."""
     axes = collections.defaultdict(set, zip(map(id, jaxpr.invars), inputs))
+    read = {id(each) for atoms in (jaxpr.outvars, *(eqn.invars for eqn in jaxpr.eqns)) for each in atoms}
     for eqn in jaxpr.eqns:
+        if eqn.primitive.name.startswith(EQUALIZING) and read.isdisjoint(map(id, eqn.outvars)):
+            continue  # It is dropped before it runs.
         operands = [axes[id(each)] for each in eqn.invars]
         axes.update(zip(map(id, eqn.outvars), step(eqn, operands, predicate, found)))
     return [axes[id(each)] for each in jaxpr.outvars]
@@ -84,8 +87,7 @@ def step(eqn, operands, predicate, found):
     if len(bodies) == 1 and (len(bodies[0].invars), len(bodies[0].outvars)) == (len(operands), len(eqn.outvars)):
         return results(bodies[0], operands, predicate, found)
     if name.startswith(EQUALIZING):
-        is_dead = all(type(each).__name__ == "DropVar" for each in eqn.outvars)  # It is dropped before it runs.
-        found += [eqn] if named(eqn) & predicate and name != "pinvariant" and not is_dead else []
+        found += [eqn] if named(eqn) & predicate and name != "pinvariant" else []
         return [each - named(eqn) for each in operands]
     if name == "custom_linear_solve":
         lengths = params["const_lengths"]
@@ -96,7 +98,5 @@ def step(eqn, operands, predicate, found):
             predicate,
             found,
         )
-    if "_prim" in params and bodies:  # A hijax call saves residuals that its jaxpr does not list.
-        return [set(each.aval.mat.varying) for each in eqn.outvars]
     common = set().union(*operands, named(eqn) if name == "axis_index" else ())
-    return operands if name in ("pvary", "pbroadcast") else [common] * len(eqn.outvars)
+    return operands if name in ("pvary", "pbroadcast", "optimization_barrier") else [common] * len(eqn.outvars)

@@ -94,5 +94,5 @@ PATCH = Patch(
     requires={"jax": EVERY},
     edits=edits,
     probe=probe,
-    fails_with="ambiguous gradient was accepted",
+    fails_with="ambiguous gradient was accepted|unexpected JAX type",
 )

@@ -73,5 +73,5 @@ PATCH = Patch(
     needs=("primitive-axes",),
     edits=edits,
     probe=probe,
-    fails_with="must produce an output with the same|require replication",
+    fails_with="must produce an output with the same|require replication|_RepError",
 )

@@ -39,10 +39,7 @@ def probe() -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
         old = find(f"{MODULE}:shard_map")
-    expect(
-        jax.jit(old(lambda x: lax.psum(x, "i"), mesh_of(i=2, j=2), spec("i"), spec(), auto=frozenset("j")))(data()),
-        [4, -6],
-    )
+    expect(jax.jit(old(lambda x: lax.psum(x, "i"), mesh_of(i=4), spec("i"), spec(), auto=frozenset()))(data()), [-2])
 
 
 PATCH = Patch(

@@ -145,5 +145,5 @@ PATCH = Patch(
     needs=("primitive-axes", "none-replication"),
     edits=edits,
     probe=probe,
-    fails_with="got .*, not|ManualAxisType|varying",
+    fails_with="got .*, not|ManualAxisType|frozenset|verifier errors",
 )

@@ -1,4 +1,4 @@
-"""Transpose a psum or pbroadcast of several values, of which only some have a cotangent."""
+"""Transpose a psum or pvary of several values, of which only some have a cotangent."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxshim._engine.edits import Edit, wrap_entry
-from jaxshim._engine.patch import Patch
+from jaxshim._engine.patch import Patch, Releases
 from jaxshim._jax.jaxprs import Value
 from jaxshim._jax.names import jx
-from jaxshim._jax.releases import REP, jax, lax
+from jaxshim._jax.releases import jax, lax
 from jaxshim._probing import data, expect, mapped
 
 
@@ -32,7 +32,7 @@ PATCH = Patch(
     name="unused-sums",
     summary="the gradient of one psum or pmean of a loss and its metrics",
     symptom='"Zero(ShapedArray(...)) is not a valid JAX type"',
-    requires={"jax": REP},
+    requires={"jax": Releases("0.4.26", "0.6.1")},
     edits=edits,
     probe=probe,
     fails_with="Zero",

@@ -2,8 +2,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental.ode import odeint
 from jax.custom_derivatives import SymbolicZero
+from jax.experimental.ode import odeint
 
 from support import AXES, MODES, W, X, Y, assert_close, assert_right, mapped, reference
 

@@ -1,5 +1,6 @@
 import jax
 import numpy as np
+import pytest
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
@@ -44,3 +45,12 @@ def test_ref_as_an_argument_and_an_unreduced_result():
 def test_other_bodies_still_run_op_by_op():
     f = jaxshim.shard_map(lambda x, n: x if n > 0 else -x, mesh=LINE, in_specs=(P("i"), P()), out_specs=P("i"))
     assert_close(f(X, np.int32(-1)), -X)
+
+
+@since("0.8")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_auto_in_the_old_signature():
+    from jax.experimental.shard_map import shard_map
+
+    f = shard_map(lambda x: lax.psum(x, "i"), MESH, P("i"), P(), False, frozenset("j"))
+    assert_close(f(X), X[:2] + X[2:])
