@@ -19,7 +19,7 @@ from jaxshim._jax.jaxprs import (
 )
 from jaxshim._jax.marks import marked, marks_on
 from jaxshim._jax.names import jx
-from jaxshim._jax.releases import has_vma
+from jaxshim._jax.releases import has_vma, is_at_least
 from jaxshim._rules import primitives
 from jaxshim._rules.backward import Forward
 from jaxshim._rules.graph import Node, Scope, Step
@@ -164,7 +164,7 @@ class _Rewriter:
         primitive = (
             jx.reduced_vary_cast_p if has_vma() and axes & vma.reduced_and_unreduced(atom.aval)[0] else jx.pvary_p
         )
-        groups = {"axis_index_groups": None} if primitive.multiple_results and primitive is jx.pvary_p else {}
+        groups = {} if is_at_least("0.8.1") else {"axis_index_groups": None}
         return self._emit(primitive, atom, vma.widened(atom.aval, axes), {**params, **groups}, reader)
 
     def _emit(self, primitive: Primitive, atom: Atom, aval: AbstractValue, params: Params, reader: Step) -> Atom:

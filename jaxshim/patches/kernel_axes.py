@@ -105,7 +105,7 @@ def _declared_replicated(struct: Any) -> Any:
 
 
 def pallas_edits() -> list[Edit]:
-    home = "jax._src.pallas.core" if is_at_least("0.9.2") else PALLAS
+    home = "jax._src.pallas.core" if is_at_least("0.9.1") else PALLAS
     return [
         wrap(f"{home}:_convert_out_shape_to_aval", out_shape_aval),
         entry(BIND_RULES, find(f"{PALLAS}:pallas_call_p"), bind_pallas),

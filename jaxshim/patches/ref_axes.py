@@ -86,7 +86,8 @@ def _written_by_binding(bind: Bind, operands: Sequence[Value], params: Params) -
 
 def _widen(ref: Value, axes: Axes) -> None:
     contents, params = vma.pvary(names.freeze(ref), axes), _made_with[id(ref)]
-    wider = new_ref(contents, **params) if params.keys() == {"memory_space"} else jx.new_ref_p.bind(contents, **params)
+    was_empty = jx.empty_ref_p and params.keys() == {"memory_space"}
+    wider = new_ref(contents, **params) if was_empty else jx.new_ref_p.bind(contents, **params)
     _remember(_stand_ins, ref, getattr(wider, "_refs", wider))
 
 

@@ -37,8 +37,8 @@ PATCH = Patch(
     name="zero-cotangents",
     summary="a backward rule that gives None for an argument that is sharded on an explicit mesh",
     symptom='"the expected cotangent type is float32[8@d] but got float32[8]{V:d}"',
-    requires={"jax": Releases("0.8", "0.9.2")},
+    requires={"jax": Releases("0.8.1", "0.9")},
     edits=edits,
     probe=probe,
-    fails_with="expected cotangent type",
+    fails_with="expected cotangent type|AssertionError: $",
 )
