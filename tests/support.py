@@ -1,6 +1,7 @@
 """A 2x2 mesh whose devices hold different data, and a reference that runs each device's share apart."""
 
 import contextlib
+import functools
 import os
 import pathlib
 import subprocess
@@ -74,6 +75,24 @@ def reference(body, varies=AXES, collectives=False):
         return jax.tree_util.tree_map(lambda each: each[np.array(devices)], results)
 
     return run
+
+
+def lowered(function):
+    """The program's text, without the marks that XLA needs on every loop before JAX 0.4.32."""
+    with jaxshim.disabled("while-sharding"):
+        return jax.jit(function).lower(X, Y, W).as_text()
+
+
+@functools.cache
+def stock_jax_leaks():
+    """On the oldest releases every checked shard_map leaks a tracer."""
+    with jaxshim.disabled(), jax.checking_leaks():
+        try:
+            jax.make_jaxpr(mapped(lambda x, y, w: x * w))(X, Y, W)
+        except Exception as error:
+            assert "Leaked" in str(error)
+            return True
+    return False
 
 
 def gradient(function):

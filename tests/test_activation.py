@@ -127,7 +127,7 @@ def test_undo_leaves_stock_jax_beneath_another_librarys_wrapper():
         from jax._src import core
         from jaxshim._probing import data, mapped
         own, below = core.Primitive("own"), core.Primitive.bind
-        own.def_abstract_eval(lambda a, b: a)
+        own.def_abstract_eval(lambda a, b: core.ShapedArray(a.shape, a.dtype))
         core.Primitive.bind = lambda self, *args, **params: below(self, *args, **params)
         for change in (jaxshim.apply, jaxshim.undo):
             change()

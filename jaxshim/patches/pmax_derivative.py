@@ -55,5 +55,5 @@ PATCH = Patch(
     needs=("reduction-rules",),
     edits=edits,
     probe=probe,
-    fails_with="Differentiation rule",
+    fails_with="Differentiation rule|No replication rule for pmin",
 )

@@ -12,7 +12,7 @@ import jaxshim
 from hangs import trapped
 from jaxshim._jax.releases import has_vma
 from programs import generate
-from support import AXES, MODES, W, X, Y, assert_close, flag, mapped, reference
+from support import AXES, MODES, W, X, Y, assert_close, flag, lowered, mapped, reference, stock_jax_leaks
 
 FIRST = int(os.environ.get("PROPERTY_START", 0))
 SEEDS = range(FIRST, FIRST + int(os.environ.get("PROPERTY_SEEDS", 24)))
@@ -50,7 +50,8 @@ def test_right_or_refused_and_never_worse_than_stock(seed):
     program = generate(seed, kinds)
     varies, tolerance = draw.choice([AXES, program.varies]), 5e-2 if "narrow" in program.drawn else 2e-3
     want = MODES[mode](reference(program.twin, varies, collectives=True))(X, Y, W)
-    with flag(jax_flag := draw.choice([None, None, draw.choice(FLAGS)])):
+    jax_flag = draw.choice([None, None, draw.choice(FLAGS)])
+    with flag(None if jax_flag == "jax_check_tracer_leaks" and stock_jax_leaks() else jax_flag):
         got = outcome(MODES[mode](mapped(program.body, varies)))
         if is_right(got, want, tolerance):
             return
@@ -75,8 +76,8 @@ def test_traces_what_stock_jax_does_where_its_types_are_true(seed):
     kinds = [kind for kind in KINDS + BY_MODE["jit"] if kind not in ("gradient", "shared_solve")]
     program = generate(seed, kinds, predicates=[2])
     # check_rep's pbroadcasts come in no fixed order, and lower to nothing.
-    stage = jax.make_jaxpr if has_vma() else lambda f: lambda *args: jax.jit(f).lower(*args).as_text()
-    traced = lambda: re.sub(r"0x\w+", "", str(stage(mapped(program.body))(X, Y, W)))
+    stage = (lambda f: jax.make_jaxpr(f)(X, Y, W)) if has_vma() else lowered
+    traced = lambda: re.sub(r"0x\w+", "", str(stage(mapped(program.body))))
     with flag(random.Random(seed).choice([None, *FLAGS[:4]])):
         try:
             with jaxshim.disabled():

@@ -8,7 +8,21 @@ import pytest
 from jax import lax
 
 import jaxshim
-from support import AXES, W, X, Y, assert_close, assert_right, check_vma, flag, gradient, mapped, since
+from support import (
+    AXES,
+    W,
+    X,
+    Y,
+    assert_close,
+    assert_right,
+    check_vma,
+    flag,
+    gradient,
+    lowered,
+    mapped,
+    since,
+    stock_jax_leaks,
+)
 
 
 def nest(depth, calls, x, w):
@@ -89,6 +103,8 @@ def test_root_of_a_function_with_a_psum():
 
 
 def test_under_checking_leaks():
+    if stock_jax_leaks():
+        pytest.skip("stock JAX leaks")
     with jax.checking_leaks():
         assert_right(lambda x, y, w: jax.nn.relu(x * w) * jax.nn.relu(w))
 
@@ -119,7 +135,6 @@ def test_gradient_with_nothing_to_save_is_stock_jaxs_program():
     def body(x, y, w):
         return lax.scan(lambda h, layer: (jnp.tanh(h * layer), None), x, jnp.stack([w, w * w])[:1])[0]
 
-    lowered = lambda: jax.jit(gradient(mapped(body))).lower(X, Y, W).as_text()
     with jaxshim.disabled():
-        stock = lowered()
-    assert lowered() == stock
+        stock = lowered(gradient(mapped(body)))
+    assert lowered(gradient(mapped(body))) == stock
