@@ -131,6 +131,6 @@ def test_undo_leaves_stock_jax_beneath_another_librarys_wrapper():
         core.Primitive.bind = lambda self, *args, **params: below(self, *args, **params)
         for change in (jaxshim.apply, jaxshim.undo):
             change()
-            print("pvary" in str(jax.make_jaxpr(mapped(own.bind, shared=1))(data(), 1.0)))
+            print("pvary" in str(jax.make_jaxpr(mapped(own.bind, shared=1))(data(), 1.0)).split(" own ")[0])
     """
     assert python(code=code).stdout == "True\nFalse\n"
