@@ -78,6 +78,7 @@ jx = Names(
     DynamicJaxprTrace="interpreters.partial_eval:DynamicJaxprTrace",
     DynamicJaxprTracer="interpreters.partial_eval:DynamicJaxprTracer",
     JaxprTracer="interpreters.partial_eval:JaxprTracer",
+    checkpoint_rules="interpreters.partial_eval:partial_eval_jaxpr_custom_rules",
     JVPTracer="interpreters.ad:JVPTracer",
     LinearizeTracer="interpreters.ad:LinearizeTracer 0.4.36-",
     BatchTracer="interpreters.batching:BatchTracer",

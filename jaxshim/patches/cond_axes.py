@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from jaxshim._engine.edits import Edit, entry
+from jaxshim._engine.edits import Edit, entry, wrap_entry
 from jaxshim._engine.patch import Patch
 from jaxshim._jax import vma
-from jaxshim._jax.jaxprs import NO_AXES, Params, Value
+from jaxshim._jax.jaxprs import NO_AXES, Params, Value, is_array, is_variable
 from jaxshim._jax.names import jx
 from jaxshim._jax.releases import VMA
 from jaxshim._jax.vma import axes_of
@@ -20,7 +20,7 @@ from jaxshim._vma import retyping
 from jaxshim._vma.binding import BIND_RULES, Bind, every_primitive, leave_axes_to_patch
 
 if TYPE_CHECKING:
-    from jax._src.core import Jaxpr
+    from jax._src.core import Jaxpr, JaxprEqn
 
 
 def bind_cond(bind: Bind, operands: Sequence[Value], params: Params) -> Any:
@@ -35,6 +35,22 @@ def bind_cond(bind: Bind, operands: Sequence[Value], params: Params) -> Any:
     return retyping.bind_typed(type_cond, (NO_AXES, *recorded), bind, operands, params)
 
 
+def split_for_checkpoint(wrapped: Callable[..., Any], *args: Any) -> Any:
+    """JAX builds these two equations without binding them. A residual varies with the index, like any result."""
+    known, staged, *flags, saved = wrapped(*args)
+    index = vma.varying(known.invars[0].aval) if known and vma.is_checking() else NO_AXES
+    narrow = [v for v in saved if index - vma.varying(v.aval) and is_array(v.aval) and v in known.outvars]
+    wider = {v: jx.gensym()(vma.widened(v.aval, index)) for v in narrow}
+    replaced = lambda atoms: [wider.get(v, v) if is_variable(v) else v for v in atoms]
+
+    def retyped(eqn: JaxprEqn) -> JaxprEqn:
+        operands = replaced(eqn.invars)
+        typing = type_cond(retyping.VMA, tuple(vma.varying(v.aval) for v in operands), eqn.params)
+        return eqn.replace(invars=operands, outvars=replaced(eqn.outvars), params=typing.params())
+
+    return (*(map(retyped, (known, staged)) if wider else (known, staged)), *flags, replaced(saved))
+
+
 def place(jaxpr: Jaxpr, linear: Sequence[bool]) -> Jaxpr:
     return placement.place(jaxpr, linear, placement.Options(tuple(vma.manual_sizes()), saves_bytes=False))
 
@@ -45,6 +61,7 @@ def edits() -> list[Edit]:
         gradients.gradient_marks,
         leave_axes_to_patch("jax._src.lax.control_flow.conditionals"),
         entry(BIND_RULES, jx.cond_p, bind_cond),
+        wrap_entry(jx.checkpoint_rules, jx.cond_p, split_for_checkpoint),
         entry(gradients.PLACEMENT, "safe", place),
     ]
 

@@ -81,7 +81,7 @@ def residual_edits() -> list[Edit]:
     return [
         wrap(f"{PE}:JaxprTrace.process_shard_map", save_residuals),
         wrap(f"{AD}:LinearizeTrace.process_shard_map", save_residuals),
-        wrap_entry(find(f"{PE}:partial_eval_jaxpr_custom_rules"), jx.shard_map_p, save_residuals),
+        wrap_entry(jx.checkpoint_rules, jx.shard_map_p, save_residuals),
         wrap(f"{MODULE}:order_wrt_mesh", order_new_axes),
     ]
 

@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from jaxshim._api import shard_map
-from jaxshim._engine.edits import Edit, entry, find, wrap, wrap_entry
+from jaxshim._engine.edits import Edit, entry, wrap, wrap_entry
 from jaxshim._engine.edits import around as around_function
 from jaxshim._engine.patch import Patch
 from jaxshim._jax import calls
@@ -118,11 +118,7 @@ def edits() -> list[Edit]:
     if names.residual_axes:
         traces = ["partial_eval:JaxprTrace", *["ad:LinearizeTrace"] * is_at_least("0.5")]
         found += [wrap(f"{INTERPRETERS}.{trace}.process_shard_map", save_residuals) for trace in traces]
-        found.append(
-            wrap_entry(
-                find(f"{INTERPRETERS}.partial_eval:partial_eval_jaxpr_custom_rules"), jx.shard_map_p, save_residuals
-            )
-        )
+        found.append(wrap_entry(jx.checkpoint_rules, jx.shard_map_p, save_residuals))
         found.append(wrap(names.home("residual_axes"), residual_axes))
     if not has_vma():
         found.append(wrap(f"{INTERPRETERS}.batching:BatchTrace.process_shard_map", batch))

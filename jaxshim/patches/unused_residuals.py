@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from jaxshim._engine.edits import Edit, find, wrap_entry
+from jaxshim._engine.edits import Edit, wrap_entry
 from jaxshim._engine.patch import Patch, Releases
 from jaxshim._jax.names import jx
 from jaxshim._jax.releases import jax, jnp, np
@@ -22,10 +22,7 @@ def split(wrapped: Callable[..., Any], *args: Any) -> Any:
 
 
 def edits() -> list[Edit]:
-    return [
-        jx,
-        wrap_entry(find("jax._src.interpreters.partial_eval:partial_eval_jaxpr_custom_rules"), jx.shard_map_p, split),
-    ]
+    return [jx, wrap_entry(jx.checkpoint_rules, jx.shard_map_p, split)]
 
 
 def probe() -> None:

@@ -3,6 +3,8 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
+from jaxshim._jax.jaxprs import equations
+from jaxshim._jax.vma import varying
 from support import (
     AXES,
     MODES,
@@ -12,6 +14,7 @@ from support import (
     assert_close,
     assert_refused,
     assert_right,
+    check_vma,
     mapped,
     reference,
     sums,
@@ -84,6 +87,15 @@ def test_cast_along_another_axis_than_the_predicates_leaves_the_branch_too():
 def test_saved_constant_of_one_branch():
     body = lambda x, y, w: lax.cond(x[0] > 0, lambda: w * jnp.cos(jnp.arange(3.0)), lambda: w)
     assert_right(body, "grad remat")
+
+
+@check_vma
+def test_residuals_that_a_checkpoint_saves_from_a_branch_vary():
+    body = lambda x, y, w: lax.cond(x[0] > 0, lambda: w * jnp.cos(w), lambda: w)
+    conds = [e for e in equations(jax.make_jaxpr(MODES["remat"](mapped(body)))(X, Y, W)) if e.primitive.name == "cond"]
+    assert max(len(eqn.outvars) for eqn in conds) > 1
+    assert {varying(result.aval) for eqn in conds for result in eqn.outvars} == {frozenset(AXES)}
+    assert_right(body, "remat")
 
 
 def test_integers_and_keys_as_operands():
