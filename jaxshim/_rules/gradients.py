@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextvars
 import dataclasses
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxshim._engine.edits import Edit, shared, wrap, wrap_entry
 from jaxshim._jax import vma
-from jaxshim._jax.jaxprs import NO_AXES, Axes, Value, is_differentiable, type_of, union
-from jaxshim._jax.marks import Mark, marking
+from jaxshim._jax.jaxprs import NO_AXES, Axes, Value, is_differentiable, is_variable, type_of, union
+from jaxshim._jax.marks import Mark, marking, marks_on
 from jaxshim._jax.names import jx
 from jaxshim._jax.recording import Recording, eager_notes
 from jaxshim._jax.releases import has_vma, is_at_least
@@ -71,6 +71,15 @@ class Gradient(Mark):
     cotangents: Sequence[Link] = ()
     results: Sequence[Link] = ()
     replay: Replay | None = None
+
+    def rename(self, names: Mapping[Atom, Atom]) -> None:
+        def renamed(links: Sequence[Any]) -> list[Any]:
+            is_named = lambda each: each and each.atom is not None and is_variable(each.atom) and each.atom in names
+            return [each._replace(atom=names[each.atom]) if is_named(each) else each for each in links]
+
+        self.cotangents, self.results = renamed(self.cotangents), renamed(self.results)
+        self.point = self.point and Point(*map(renamed, self.point))
+        self.replay = self.replay and Replay(self.replay.jaxpr, *map(renamed, self.replay[1:]))
 
 
 IN_BODY: contextvars.ContextVar[bool] = contextvars.ContextVar("in_body", default=False)
@@ -154,6 +163,21 @@ def _backward_pass(
     return results
 
 
+def _finish(wrapped: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """As it finishes a jaxpr, JAX renames each unused variable, such as a loss, and on 0.6.0 every one."""
+    if not TAKEN or not vma.is_checking():
+        return wrapped(*args, **kwargs)
+    atoms = lambda eqns: [atom for eqn in eqns for atom in (*eqn.invars, *eqn.outvars)]
+    eqns = args[2] if is_at_least("0.7") else args[0].eqns
+    old, finished = atoms(eqns), wrapped(*args, **kwargs)
+    eqns = eqns if is_at_least("0.7") else finished[0].eqns
+    names = {before: after for before, after in zip(old, atoms(eqns)) if is_variable(before)}
+    names.update(() if is_at_least("0.7") else zip(args[0].invars, finished[0].invars))
+    for gradient in {mark for eqn in eqns for mark in marks_on(eqn, Gradient)}:
+        gradient.rename(names)
+    return finished
+
+
 def _axis_effects(jaxpr: Jaxpr) -> set[object]:
     return {effect for effect in jaxpr.effects if isinstance(effect, jx.NamedAxisEffect)}
 
@@ -175,9 +199,12 @@ def backward_passes() -> list[str]:
 @shared
 def gradient_marks() -> list[Edit]:
     marks = {jx.psum_p: Transposed(), **({jx.pvary_p: Sum(), jx.psum_invariant_p: Transposed()} if has_vma() else {})}
+    renaming = "_drop_unused_vars" if is_at_least("0.6.1") else "_inline_literals"
+    renames = has_vma() and not is_at_least("0.10.1")
     return [
         jx,
         eager_notes,
+        *([wrap(f"jax._src.interpreters.partial_eval:{renaming}", _finish)] if renames else []),
         wrap("jax._src.interpreters.ad:linearize", _linearize),
         *(wrap(name, _backward_pass) for name in backward_passes()),
         *(wrap_entry(jx.transposes, primitive, _marked_with(mark)) for primitive, mark in marks.items()),

@@ -38,11 +38,11 @@ def call_as_written(jaxpr: Jaxpr, *args: Value) -> list[Value]:
 
 
 def _has(scope: Scope, each: Link) -> bool:
-    return each.constant is not None if each.atom is None else not is_variable(each.atom) or each.atom in scope
+    return each.constant is not None or each.atom is not None and (not is_variable(each.atom) or each.atom in scope)
 
 
 def _read(scope: Scope, each: Link) -> Value:
-    return each.constant if each.atom is None else scope.read([each.atom])[0]
+    return scope.read([each.atom])[0] if each.constant is None else each.constant
 
 
 def _can_replay(scope: Scope, point: Point, replay: Replay) -> bool:
