@@ -64,7 +64,7 @@ def run(options: Params, mapped: Callable[..., Any], /, *args: Any, **kwargs: An
 
 
 def is_partly_manual(options: Params) -> bool:
-    if is_at_least("0.7"):  # It runs op by op.
+    if is_at_least("0.7" if options.get("check_vma", True) else "0.12"):  # It runs op by op.
         return False
     if not is_at_least("0.6.1"):
         return bool(options["auto"])
@@ -96,9 +96,9 @@ def probe() -> None:
         expect(mapped(doubled_in_a_ref)(data()), 2 * data())
         return
     partly = shard_map(
-        lambda x: 2 * x, mesh=mesh_of(i=2, j=2), in_specs=spec("i"), out_specs=spec("i"), axis_names={"i"}
+        abs, mesh=mesh_of(i=2, j=2), in_specs=spec("i"), out_specs=spec("i"), axis_names={"i"}, check_vma=False
     )
-    expect(partly(data()), 2 * data())
+    expect(partly(data()), abs(data()))
 
 
 PATCH = Patch(

@@ -2,7 +2,6 @@
 
 import re
 
-import jax
 import pytest
 
 import jaxshim
@@ -31,8 +30,6 @@ def symptom(probe):
 @pytest.mark.parametrize("name", [name for name, state in STATES.items() if state not in ("unneeded", "waiting")])
 def test_probe_passes_with_the_patch_and_only_with_it(name, stock_jax):
     patch = ENGINE.patches[name]
-    if (name, jax.__version__) == ("eager-fallback", "0.7.0"):
-        pytest.skip("this one release runs partly manual meshes eagerly, and has no refs yet")
     assert re.search(patch.fails_with, symptom(patch.probe), re.DOTALL)
     jaxshim.apply(name)
     patch.probe()

@@ -10,10 +10,11 @@ from support import LINE, MESH, X, assert_close, assert_right, since
 
 
 @since("0.4.31")
-def test_partly_manual_mesh_with_a_static_argument():
+@pytest.mark.parametrize("check", [True, False])
+def test_partly_manual_mesh_with_a_static_argument(check):
     scale = [2.0]
     body = lambda x, power: scale[0] * lax.psum((x**power).sum(), "i")
-    f = jaxshim.shard_map(body, mesh=MESH, in_specs=(P("i"), None), out_specs=P(), axis_names={"i"})
+    f = jaxshim.shard_map(body, mesh=MESH, in_specs=(P("i"), None), out_specs=P(), axis_names={"i"}, check_vma=check)
     assert_close(jax.grad(f)(X, 2), 4 * X)
     scale[0] = 3.0  # An eager call reads it again.
     assert_close(f(X, 2), 3 * (X**2).sum())
@@ -36,7 +37,7 @@ def test_ref_as_an_argument_and_an_unreduced_result():
 
     with jax.set_mesh(jax.make_mesh((4,), ("i",), axis_types=(jax.sharding.AxisType.Explicit,))):
         x = jax.device_put(X, P("i"))
-        jaxshim.shard_map(add_one, in_specs=P("i"), out_specs=None)(ref := new_ref(x))
+        jaxshim.shard_map(add_one, in_specs=P("i", None), out_specs=None)(ref := new_ref(x))
         assert_close(ref[...], X + 1)
         shares = jaxshim.shard_map(lambda x: lax.pcast(x, "i", to="unreduced"), out_specs=P(unreduced={"i"}))(x)
         assert_close(jax.sharding.reshard(shares, P()), X.sum(0, keepdims=True))

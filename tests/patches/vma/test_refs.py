@@ -42,7 +42,13 @@ CONTENTS = {
 
 
 # There JAX fails at the gradient without shard_map too.
-WITHOUT_GRADIENT = {"while": Releases("0.7.1")}
+WITHOUT_GRADIENT = {
+    "cond": Releases("0.7.1", "0.8.1"),
+    "cond operand": Releases("0.7.1", "0.8.1"),
+    "varying index": Releases("0.8.1", "0.11"),
+    "cond in scan": Releases("0.7.1", "0.12.2"),
+    "while": Releases("0.7.1"),
+}
 
 
 def modes(name):
