@@ -62,6 +62,7 @@ jx = Names(
     Tracer="core:Tracer",
     DropVar="core:DropVar",
     eval_jaxpr="core:eval_jaxpr",
+    dce_jaxpr="interpreters.partial_eval:dce_jaxpr",
     gensym="core:gensym",
     new_jaxpr_eqn="core:new_jaxpr_eqn",
     typeof="core:get_aval -0.6, core:typeof",

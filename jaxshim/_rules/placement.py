@@ -26,6 +26,7 @@ from jaxshim._jax.jaxprs import (
     equations,
     is_differentiable,
     is_ref,
+    like,
     loses_precision,
     opened,
     primitive_of,
@@ -34,7 +35,7 @@ from jaxshim._jax.jaxprs import (
 )
 from jaxshim._jax.marks import Mark, marks_on
 from jaxshim._jax.names import jx
-from jaxshim._jax.releases import has_vma
+from jaxshim._jax.releases import has_vma, is_at_least
 from jaxshim._rules import primitives
 from jaxshim._rules.backward import Forward
 from jaxshim._rules.graph import Edge, Graph, Kind, Node, Scope, Step, reached
@@ -71,6 +72,10 @@ def _placed(jaxpr: Jaxpr, linear: tuple[bool, ...], options: Options) -> Jaxpr |
     if not any(primitive_of(eqn) in (jx.pvary_p, jx.cond_p) for eqn in equations(jaxpr)):
         return None
     first = best = _Problem(jaxpr, linear, options)
+    if not is_at_least("0.7") and any(map(_is_varying_cond, best.conds)):
+        # An operand that no branch uses would get a psum of zeros. Later releases have dropped it already.
+        live, _ = jx.dce_jaxpr(opened(jaxpr), [True] * len(opened(jaxpr).outvars), instantiate=True)
+        first = best = _Problem(like(jaxpr, live), linear, options)
     for axis in options.axes:
         if best.forced(frozenset([axis])):
             first = best = best.solved(frozenset([axis]), 1)

@@ -10,7 +10,9 @@ import pytest
 
 import jaxshim
 from hangs import trapped
+from jaxshim._jax.jaxprs import equations
 from jaxshim._jax.releases import has_vma
+from jaxshim._jax.vma import varying
 from programs import generate
 from support import AXES, MODES, W, X, Y, assert_close, flag, lowered, mapped, reference, stock_jax_leaks
 
@@ -71,17 +73,26 @@ def test_right_or_refused_and_never_worse_than_stock(seed):
     pytest.skip(f"{'refused' if is_refusal else 'JAX cannot run it'}: {got}"[:200])
 
 
+def has_a_false_type(eqn):
+    """Some releases type these results as replicated: a loop's counter, a sort's indices and frexp's exponent."""
+    if eqn.primitive.name == "while":
+        causes = eqn.params["cond_jaxpr"].out_avals
+    else:
+        causes = [each.aval for each in eqn.invars if eqn.primitive.name == "sort" or "Frexp" in str(eqn.params)]
+    return any(varying(cause) - varying(result.aval) for cause in causes for result in eqn.outvars)
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_traces_what_stock_jax_does_where_its_types_are_true(seed):
     kinds = [kind for kind in KINDS + BY_MODE["jit"] if kind not in ("gradient", "shared_solve")]
     program = generate(seed, kinds, predicates=[2])
     # check_rep's pbroadcasts come in no fixed order, and lower to nothing.
     stage = (lambda f: jax.make_jaxpr(f)(X, Y, W)) if has_vma() else lowered
-    traced = lambda: re.sub(r"0x\w+", "", str(stage(mapped(program.body))))
+    traced, text = lambda: stage(mapped(program.body)), lambda staged: re.sub(r"0x\w+", "", str(staged))
     with flag(random.Random(seed).choice([None, *FLAGS[:4]])):
         try:
             with jaxshim.disabled():
                 stock = traced()
         except Exception as error:
             pytest.skip(f"stock JAX refuses it: {error}"[:100])
-        assert traced() == stock or "Frexp" in stock  # JAX types its exponent as replicated.
+        assert text(traced()) == text(stock) or has_vma() and any(map(has_a_false_type, equations(stock)))

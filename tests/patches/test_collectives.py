@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
@@ -57,6 +58,11 @@ def test_derivatives_of_pmax_and_pmin_share_ties(check):
     for derivative in (lambda f: jax.grad(f, (0, 1)), lambda f: jax.grad(jax.grad(f, 1), 1)):
         got, want = (jax.jit(derivative(lambda *args, f=f: f(*args).sum()))(x, 2.0) for f in (f, plain))
         assert_close(got, want)
+
+
+def test_one_sum_of_a_loss_and_a_count():
+    body = lambda x, y, w: jnp.divide(*lax.psum((x * w, (x > 0) + 1.0), "i"))
+    assert_right(body, collectives=True, plain=lambda x, y, w: lax.psum(x * w, "i") / lax.psum((x > 0) + 1.0, "i"))
 
 
 def test_one_mean_of_a_loss_and_its_metrics():

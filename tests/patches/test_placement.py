@@ -80,3 +80,14 @@ def test_cut_is_the_least(seed):
     assert all_reduced(jax.make_jaxpr(slope)(weights).jaxpr) == least(*graph, 3 if wrap is in_a_loop else 1)
     plain = jax.grad(lambda weights: lax.map(lambda row: body(row[None], *weights), x).sum())
     assert_close(jax.jit(slope)(weights), jax.jit(plain)(weights))
+
+
+@pytest.mark.parametrize("wrap", WRAPS[:4])
+def test_operand_that_no_branch_uses_is_not_summed(wrap):
+    x, weights = np.array([0.5, -1.0, 2.0, -0.3], "float32"), [np.ones((), "float32"), np.ones(100, "float32")]
+    choose = lambda x, *weights: lax.cond(x > 0, lambda w: w[0] * x, lambda w: x, weights)
+    body = lambda x, weights: wrap(choose, x[0], weights)[None]
+    f = jaxshim.shard_map(body, mesh=LINE, in_specs=(P("i"), P()), out_specs=P("i"))
+    slope = jax.grad(lambda weights: f(x, weights).sum())
+    assert all_reduced(jax.make_jaxpr(slope)(weights).jaxpr) == 4
+    assert_close(slope(weights), jax.grad(lambda w: lax.map(lambda row: body(row[None], w), x).sum())(weights))
