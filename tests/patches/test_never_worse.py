@@ -8,6 +8,7 @@ import pytest
 from jax import lax
 
 import jaxshim
+from jaxshim._engine.patch import Releases
 from support import (
     AXES,
     W,
@@ -58,7 +59,9 @@ def test_token_in_a_loop():
         return lax.while_loop(lambda carry: carry[0][0] < 3, step, (w, lax.create_token()))[0]
 
     plain = lambda x, y, w: lax.while_loop(lambda c: c[0] < 3, lambda c: c + abs(x), w)
-    assert_right(body, "jit", plain=plain)
+    assert jax.eval_shape(mapped(body), X, Y, W).shape == X.shape
+    if not Releases("0.9.2", "0.12").include(jax.__version__):  # Those lower no such loop, without shard_map too.
+        assert_right(body, "jit", plain=plain)
 
 
 def test_sum_is_not_moved_into_a_narrower_type():
