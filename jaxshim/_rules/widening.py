@@ -11,6 +11,7 @@ from jaxshim._jax.jaxprs import (
     Params,
     called,
     in_order,
+    is_array,
     is_differentiable,
     is_variable,
     like,
@@ -154,9 +155,9 @@ class _Rewriter:
         return self._retyped[node]
 
     def _needs_pvary(self, node: Node) -> bool:
-        """A residual needs one only for a second derivative. With `check_vma`, the transpose adds it."""
+        """With `check_rep`, a residual needs one only for a second derivative."""
         if has_vma():
-            return node in self._linear and not self._axes <= vma.varying(node.aval)
+            return (node in self._linear or is_array(node.aval)) and not self._axes <= vma.varying(node.aval)
         return is_variable(node.atom) and is_differentiable(node.aval)
 
     def _pvary(self, atom: Atom, axes: Axes, reader: Step) -> Atom:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from jaxshim._api import PORTABLE
 from jaxshim._engine.edits import Edit, entry, wrap
 from jaxshim._engine.patch import Patch
-from jaxshim._jax.jaxprs import equations, within
+from jaxshim._jax.jaxprs import Value, equations, within
 from jaxshim._jax.marks import marks_on
 from jaxshim._jax.recording import BEFORE_RUNNING
 from jaxshim._jax.releases import EVERY, has_vma, jax, lax
@@ -75,8 +75,11 @@ def edits() -> list[Edit]:
 
 
 def probe() -> None:
-    total = (lambda loss: loss) if has_vma() else (lambda loss: lax.psum(loss, "i"))
-    slope = lambda x, w: jax.grad(lambda w: total((w * x).sum()))(w if has_vma() else w * x)
+    def slope(x: Value, w: Value) -> Value:
+        if has_vma():
+            return jax.vjp(lambda w: w * x, w)[1](x)[0]
+        return jax.grad(lambda w: lax.psum((w * x).sum(), "i"))(w * x)
+
     try:
         result = mapped(lambda x, w: slope(x, w).reshape(1), shared=1)(data(), 1.0)
     except ValueError as error:
@@ -94,5 +97,5 @@ PATCH = Patch(
     requires={"jax": EVERY},
     edits=edits,
     probe=probe,
-    fails_with="ambiguous gradient was accepted|unexpected JAX type",
+    fails_with="ambiguous gradient was accepted",
 )

@@ -74,7 +74,9 @@ def test_right_or_refused_and_never_worse_than_stock(seed):
 
 
 def has_a_false_type(eqn):
-    """Some releases type these results as replicated: a loop's counter, a sort's indices and frexp's exponent."""
+    """Some releases type these as replicated: a written ref, a loop's counter, a sort's indices, frexp's exponent."""
+    if eqn.primitive.name in ("swap", "addupdate"):
+        return any(varying(each.aval) - varying(eqn.invars[0].aval) for each in eqn.invars)
     if eqn.primitive.name == "while":
         causes = eqn.params["cond_jaxpr"].out_avals
     else:

@@ -12,8 +12,8 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import jaxshim
-from jaxshim._jax.jaxprs import jaxprs_in_params
-from support import LINE, assert_close
+from jaxshim._jax.jaxprs import equations, jaxprs_in_params
+from support import LINE, assert_close, assert_right, flag
 
 SIZES, INPUTS = [1, 2, 5, 16], 2
 
@@ -91,3 +91,37 @@ def test_operand_that_no_branch_uses_is_not_summed(wrap):
     slope = jax.grad(lambda weights: f(x, weights).sum())
     assert all_reduced(jax.make_jaxpr(slope)(weights).jaxpr) == 4
     assert_close(slope(weights), jax.grad(lambda w: lax.map(lambda row: body(row[None], w), x).sum())(weights))
+
+
+@pytest.mark.parametrize("use", ["direct", "jit", "cond", "inner loop"])
+def test_loop_saves_no_copy_of_its_weight_for_each_step(use):
+    x, w = np.cos(np.arange(12, dtype="float32")).reshape(4, 3), np.sin(np.arange(9, dtype="float32")).reshape(3, 3)
+    layer = lambda h, w: jnp.tanh(h @ w)
+    step = {
+        "direct": lambda h, w, t: layer(h, w),
+        "jit": lambda h, w, t: jax.jit(layer)(h, w),
+        "cond": lambda h, w, t: lax.cond(t % 2 == 0, layer, lambda h, w: 2 * h, h, w),
+        "inner loop": lambda h, w, t: lax.scan(lambda h, _: (layer(h, w), None), h, None, length=2)[0],
+    }[use]
+    body = lambda x, w: lax.scan(lambda h, t: (step(h, w, t), None), x, jnp.arange(7))[0]
+
+    def slope(check):
+        f = jaxshim.shard_map(body, mesh=LINE, in_specs=(P("i"), P()), out_specs=P("i"), check_vma=check)
+        return jax.grad(lambda w: f(x, w).sum())
+
+    def copies(check):
+        shapes = [each.aval.shape for eqn in equations(jax.make_jaxpr(slope(check))(w)) for each in eqn.outvars]
+        return any(7 in shape and shape[-2:] == (3, 3) for shape in shapes)
+
+    assert copies(True) <= copies(False)
+    assert_close(slope(True)(w), jax.grad(lambda w: body(x, w).sum())(w))
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
+def test_moved_sums_pass_jaxs_own_checks(wrap):
+    def body(x, y, w):
+        step = lambda h, t: (h * jnp.sin(w * t)[::-1], None)
+        return wrap(lambda x, w: lax.scan(step, x * y, jnp.arange(3.0))[0].sum(), x[0], [w])
+
+    with flag("jax_enable_checks"):
+        assert_right(body, "grad")
