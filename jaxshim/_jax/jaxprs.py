@@ -172,8 +172,15 @@ def trace(
 
 def closure_converted(function: Callable[[], Result], change: Callable[[Value], Value] = lambda x: x) -> Result:
     """Trace and then evaluate, which makes operands of all that an inner body closes over."""
-    jaxpr, structs = jax.make_jaxpr(function, return_shape=True)()
-    return jax.tree_util.tree_structure(structs).unflatten(jx.eval_jaxpr(jaxpr.jaxpr, list(map(change, jaxpr.consts))))
+    trees = []
+
+    def flat() -> list[Value]:
+        leaves, tree = jax.tree_util.tree_flatten(function())
+        trees.append(tree)
+        return leaves
+
+    jaxpr = trace(flat)
+    return trees[0].unflatten(jx.eval_jaxpr(jaxpr.jaxpr, list(map(change, jaxpr.consts))))
 
 
 def around(function: WrappedFun, wrapper: Callable[..., Any]) -> WrappedFun:
