@@ -48,6 +48,8 @@ BIND_RULES: dict[Hashable, BindRule] = {}
 RESULT_RULES: dict[Primitive, ResultRule] = {}
 OPERAND_RULES: dict[str, Callable[[Primitive, Sequence[Value]], Sequence[Value]]] = {}
 """Each sees the operands first, and in a body with the check off too."""
+BEFORE_SCAN: dict[str, Callable[[Sequence[Value], Params], Sequence[Value]]] = {}
+"""Each may widen a scan's operands, before its rule retypes the body for them."""
 WITH_REFS = object()
 """The key of the rule for any primitive that takes a ref."""
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from jaxshim._engine.edits import Edit, entry, wrap_entry
+from jaxshim._engine.edits import Edit, entry
 from jaxshim._engine.patch import Patch
 from jaxshim._jax import vma
 from jaxshim._jax.jaxprs import (
@@ -24,7 +24,7 @@ from jaxshim._jax.names import jx
 from jaxshim._jax.releases import VMA
 from jaxshim._probing import weight_in_loop
 from jaxshim._rules import gradients, placement
-from jaxshim._vma.binding import BIND_RULES, Bind, BindRule, every_primitive
+from jaxshim._vma.binding import BEFORE_SCAN, every_primitive
 
 if TYPE_CHECKING:
     from jax._src.core import Atom, Jaxpr, JaxprEqn
@@ -34,7 +34,7 @@ def place(jaxpr: Jaxpr, linear: Sequence[bool]) -> Jaxpr:
     return placement.place(jaxpr, linear, placement.Options(tuple(vma.manual_sizes())))
 
 
-def bind_scan(wrapped: BindRule, bind: Bind, operands: Sequence[Value], params: Params) -> Any:
+def widen_constants(operands: Sequence[Value], params: Params) -> Sequence[Value]:
     """Linearizing saves `pvary(w)` for each step, where it saves a constant `w` once. So apply that pvary first."""
     operands, length = list(operands), params["length"]
     for n, operand in enumerate(operands[: scan_counts(params)[0]]):
@@ -42,7 +42,7 @@ def bind_scan(wrapped: BindRule, bind: Bind, operands: Sequence[Value], params: 
             trips = length if isinstance(length, int) else 2
             if trips > 1 and (axes := always_widened(params["jaxpr"], trips)[n]):
                 operands[n] = vma.pvary(operand, axes)
-    return wrapped(bind, operands, params)
+    return operands
 
 
 @cached_per_jaxpr
@@ -74,7 +74,7 @@ def edits() -> list[Edit]:
         every_primitive,
         gradients.gradient_marks,
         entry(gradients.PLACEMENT, "least", place),
-        wrap_entry(BIND_RULES, jx.scan_p, bind_scan),
+        entry(BEFORE_SCAN, "hoist-pvary", widen_constants),
     ]
 
 

@@ -20,13 +20,15 @@ from jaxshim._probing import data, expect, gradient, mapped
 from jaxshim._rules import gradients
 from jaxshim._rules.control_flow import type_scan, type_while
 from jaxshim._vma import retyping
-from jaxshim._vma.binding import BIND_RULES, Bind, every_primitive, leave_axes_to_patch
+from jaxshim._vma.binding import BEFORE_SCAN, BIND_RULES, Bind, every_primitive, leave_axes_to_patch
 
 if TYPE_CHECKING:
     from jax._src.core import Jaxpr
 
 
 def bind_scan(bind: Bind, operands: Sequence[Value], params: Params) -> Any:
+    for widen in BEFORE_SCAN.values():
+        operands = widen(operands, params)
     with as_written(params["jaxpr"], *scan_counts(params)):
         return retyping.bind_typed(type_scan, vma.input_axes(params["jaxpr"]), bind, operands, params)
 

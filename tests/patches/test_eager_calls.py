@@ -10,7 +10,7 @@ from support import LINE, MESH, X, assert_close, assert_right, since
 
 
 @since("0.4.31")
-@pytest.mark.parametrize("check", [True, False])
+@pytest.mark.parametrize("check", [True, pytest.param(False, marks=since("0.4.36"))])
 def test_partly_manual_mesh_with_a_static_argument(check):
     scale = [2.0]
     body = lambda x, power: scale[0] * lax.psum((x**power).sum(), "i")
