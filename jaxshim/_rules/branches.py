@@ -6,6 +6,7 @@ that expects the sum, lossy before a cast to a narrower dtype, and costly before
 
 from __future__ import annotations
 
+import contextvars
 import dataclasses
 import functools
 from collections.abc import Hashable, Mapping, Sequence
@@ -24,6 +25,10 @@ from jaxshim._rules.variance import Sense, Variance
 
 if TYPE_CHECKING:
     from jax._src.core import Jaxpr
+
+
+SAVES_BYTES: contextvars.ContextVar[bool] = contextvars.ContextVar("saves_bytes", default=True)
+"""Otherwise work moves only where the gradient would be wrong or lossy."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -86,7 +91,8 @@ class Branch:
         results = [node for node in step.results if node in self._live]
         operands = [node for node in step.operands if node in self._live]
         is_widening = any(jaxprs.loses_precision(a.aval, b.aval) for a in operands for b in results)
-        return bool(results) and (_holds_rule(step) or is_widening or all(byte_count(n.aval) < size for n in results))
+        is_smaller = SAVES_BYTES.get() and all(byte_count(node.aval) < size for node in results)
+        return bool(results) and (_holds_rule(step) or is_widening or is_smaller)
 
     def _with_ancestors(self, steps: list[Step]) -> list[Step]:
         for step in steps:

@@ -53,8 +53,8 @@ PATCH = Patch(
     summary="lax.custom_linear_solve, and so cg and its kin, with a psum in their operator",
     symptom='a silently wrong gradient, or "No replication rule for custom_linear_solve"',
     requires={"jax": REP},
-    needs=("default-rule", "reduction-rules", "while-rule", "cond-rule"),
+    needs=("default-rule", "reduction-rules", "while-rule", "cond-rule", "while-sharding"),
     edits=edits,
     probe=probe,
-    fails_with="got .*, not|No replication rule",
+    fails_with="got .*, not|No replication rule|Inconsistent while sharding",
 )
