@@ -30,7 +30,7 @@ def test_ref_of_the_bodys_own():
     assert_right(body, "eager eager-grad", plain=lambda x, y, w: w + x * y)
 
 
-@since("0.8.1")
+@since("0.8.2")
 def test_ref_as_an_argument_and_an_unreduced_result():
     def add_one(ref):
         ref[...] += 1
