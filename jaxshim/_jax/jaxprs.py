@@ -118,7 +118,7 @@ def scan_counts(params: Params) -> tuple[int, int]:
     return params["num_consts"], params["num_carry"]
 
 
-def is_array(aval: AbstractValue) -> bool:
+def is_array(aval: AbstractValue | None) -> bool:
     return isinstance(aval, jx.ShapedArray)
 
 

@@ -59,7 +59,7 @@ def _checked_bind(original: Callable[..., Any], switch: Switch) -> Callable[...,
 
     def bind(primitive: Primitive, /, *operands: Value, **params: Any) -> Any:
         for prepare in OPERAND_RULES.values():
-            operands = tuple(prepare(primitive, operands))
+            operands = prepare(primitive, operands)  # type: ignore[assignment]
         if not flag.value or not switch or _needs_nothing(primitive, operands, params):
             return original(primitive, *operands, **params)
         rule = BIND_RULES[WITH_REFS] if WITH_REFS in BIND_RULES and _takes_refs(operands) else bind_by_rule
@@ -71,10 +71,12 @@ def _checked_bind(original: Callable[..., Any], switch: Switch) -> Callable[...,
 def _needs_nothing(primitive: Primitive, operands: Sequence[Value], params: Params) -> bool:
     """A short cut for the bulk of all operations."""
     if primitives.is_arithmetic(primitive):
+        if len(operands) == 2:
+            return axes_of(operands[0]) == axes_of(operands[1])
         return len(operands) < 2 or len(set(map(axes_of, operands))) < 2
     if primitive is jx.jit_p:
         return _is_typed_as_traced(opened(params["jaxpr"]).invars, operands)
-    return primitive is jx.pvary_p and not any(map(axes_of, operands)) and not jx.eager_constant_folding.value
+    return primitive is jx.pvary_p and not jx.eager_constant_folding.value and not any(map(axes_of, operands))
 
 
 def _is_typed_as_traced(inputs: Sequence[Var], operands: Sequence[Value]) -> bool:

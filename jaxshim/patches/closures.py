@@ -57,17 +57,20 @@ def new_arg(wrapped: Callable[..., Any], aval: AbstractValue, *args: Any, **kwar
 
 
 def enter(primitive: Primitive, operands: Sequence[Value]) -> Sequence[Value]:
-    if primitive is names.reshard_p:
-        return operands
+    """This runs for every operation, and nearly always finds nothing."""
     mesh = names.get_abstract_mesh()
-    return [
-        x if getattr(getattr(getattr(x, "aval", None), "sharding", None), "mesh", mesh) is mesh else entered(x)
-        for x in operands
-    ]
+    for x in operands:
+        try:
+            if x.aval.sharding.mesh is mesh:
+                continue
+        except AttributeError:  # a Python or NumPy value, or a token
+            continue
+        return operands if primitive is names.reshard_p else list(map(entered, operands))
+    return operands
 
 
 def entered(value: Value) -> Value:
-    sharding = is_array(value.aval) and inside(value.aval.sharding)
+    sharding = is_array(getattr(value, "aval", None)) and inside(value.aval.sharding)
     return names.reshard(value, sharding) if sharding else value
 
 
