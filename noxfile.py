@@ -33,7 +33,7 @@ DISTINCT = sorted(
 
 nox.options.default_venv_backend = "uv"
 nox.options.error_on_missing_interpreters = True
-nox.options.sessions = ["lint", f"tests({RELEASES[0]})", "contracts"]
+nox.options.sessions = ["lint", f"tests({RELEASES[0]})", f"tests({RELEASES[-1]})", "contracts"]
 
 
 def on_each(releases):
