@@ -13,18 +13,21 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxshim._engine.edits import Edit, shared, wrap
 from jaxshim._jax.context import setting
-from jaxshim._jax.jaxprs import Params, Value, is_variable, type_of
+from jaxshim._jax.jaxprs import Axes, Params, Value, is_variable, type_of
 from jaxshim._jax.names import jx, target
 from jaxshim._jax.releases import is_at_least
 
 if TYPE_CHECKING:
     from jax._src.core import AbstractValue, Atom, JaxprEqn, Primitive, Trace
     from jax._src.source_info_util import SourceInfo
+    from jax.sharding import Mesh, PartitionSpec
 
 
 @dataclasses.dataclass(eq=False)
 class _Variable:
     aval: AbstractValue
+    is_typed: bool = True
+    """Until a tracer is seen that holds it, its type is that of the bare array."""
 
 
 class _Equation(NamedTuple):
@@ -43,15 +46,25 @@ class _EagerFrame:
 
     def variable(self, tracer: Value) -> _Variable:
         """Tracers are made anew around each call, so a variable goes by the array that they hold."""
-        array, variable = self._variables.get(id(tracer.val), (lambda: None, None))
-        return variable if variable and array() is tracer.val else self.define(tracer, _Variable(type_of(tracer)))
+        variable = self._find(tracer.val) or self.define(tracer.val, _Variable(type_of(tracer)))
+        if not variable.is_typed:
+            variable.aval, variable.is_typed = type_of(tracer), True
+        return variable
 
-    def define(self, tracer: Value, variable: _Variable) -> _Variable:
-        array = tracer.val
+    def of_array(self, array: Value) -> _Variable:
+        return self._find(array) or self.define(array, _Variable(type_of(array), is_typed=False))
+
+    def _find(self, array: Value) -> _Variable | None:
+        held, variable = self._variables.get(id(array), (lambda: None, None))
+        return variable if held() is array else None
+
+    def define(self, array: Value, variable: _Variable) -> _Variable:
         held = weakref.ref(array) if type(array).__weakrefoffset__ else lambda: array
         self._variables[id(array)] = held, variable
         return variable
 
+
+NESTED_MOVES = ("jax._src.shard_map:_unmatch_spec2", "jax._src.shard_map:_match_spec2")
 
 _eager: contextvars.ContextVar[_EagerFrame | None] = contextvars.ContextVar("eager", default=None)
 
@@ -80,8 +93,18 @@ def _note(
         guard(eqn)
     results = wrapped(primitive, operands, params, *args, **kw)
     for result, variable in zip(listed(results), eqn.outvars):
-        frame.define(result, variable)
+        frame.define(result.val, variable)
     return results
+
+
+def _note_move(wrapped: Callable[..., Value], mesh: Mesh, prev_manual: Axes, spec: PartitionSpec, x: Value) -> Value:
+    """A value goes into or out of a nested body as a new array, with no primitive bound."""
+    moved = wrapped(mesh, prev_manual, spec, x)
+    if (frame := _eager.get()) and moved is not x:
+        frame.eqns.append(
+            _Equation(jx.name_p, {}, [frame.of_array(x)], [frame.of_array(moved)], (), jx.current_source())
+        )
+    return moved
 
 
 def _constant(value: Value) -> tuple[Value, AbstractValue]:
@@ -94,6 +117,7 @@ def eager_notes() -> list[Edit]:
     return [
         wrap("jax._src.core:EvalTrace.process_shard_map", _run_eagerly),
         wrap(target("shard_map:ShardMapTrace.process_primitive"), _note),
+        *(wrap(move, _note_move) for move in NESTED_MOVES if is_at_least("0.7")),
     ]
 
 

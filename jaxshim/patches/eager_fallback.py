@@ -15,6 +15,7 @@ from jaxshim._api import shard_map
 from jaxshim._engine.edits import Edit, wrap
 from jaxshim._engine.edits import around as around_function
 from jaxshim._engine.patch import Patch, Releases
+from jaxshim._jax import vma
 from jaxshim._jax.jaxprs import Params, Value, is_ref
 from jaxshim._jax.names import jx, target
 from jaxshim._jax.recording import is_staging
@@ -64,6 +65,8 @@ def run(options: Params, mapped: Callable[..., Any], /, *args: Any, **kwargs: An
 
 
 def is_partly_manual(options: Params) -> bool:
+    if is_at_least("0.7") and vma.manual_axes():  # Nested, it runs op by op only with both checks on.
+        return not (options["check_vma"] and vma.is_checking())
     if is_at_least("0.7" if options.get("check_vma", True) else "0.12"):  # It runs op by op.
         return False
     if not is_at_least("0.6.1"):

@@ -18,6 +18,7 @@ from jaxshim._jax import vma
 from jaxshim._jax.context import setting
 from jaxshim._jax.jaxprs import NO_AXES, closure_converted
 from jaxshim._jax.names import jx
+from jaxshim._jax.recording import is_staging
 from jaxshim._jax.releases import is_at_least, jax
 from jaxshim._jax.vma import manual_axes, varying, widened, with_varying
 from jaxshim._probing import data, expect, mesh_of, spec
@@ -59,7 +60,8 @@ def map_unchecked(wrapped: Callable[..., Any], f: Any, *args: Any, check_vma: bo
     def run(mapped: Callable[..., Any], *args: Any) -> Any:
         if not vma.is_checking():
             return mapped(*args)
-        return closure_converted(lambda: mapped(*args), lambda value: vma.pvary(value, manual_axes()))
+        call = lambda: closure_converted(lambda: mapped(*args), lambda value: vma.pvary(value, manual_axes()))
+        return call() if is_staging() else jax.jit(call)()  # Op by op, JAX wants both checks alike.
 
     return mapped if check_vma else around_function(mapped, run)
 
@@ -73,6 +75,19 @@ def inner_type(
 def outer_type(wrapped: Callable[..., Any], mesh: Any, check: bool, *args: Any) -> Any:
     aval = wrapped(mesh, check, *args)
     return widened(aval, manual_axes()) if vma.is_checking() and not check else aval
+
+
+def lower(wrapped: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The inner body must be lowered with the outer axes manual too, or `axis_index` maps over them again."""
+    *first, mesh, in_specs, out_specs, axes, check_vma = args
+    return wrapped(*first, mesh, in_specs, out_specs, axes.union(mesh.manual_axes), check_vma, **kwargs)
+
+
+def lowering_edits() -> list[Edit]:
+    if not is_at_least("0.7") or is_at_least("0.10.2"):
+        return []
+    last = ("mesh", "in_specs", "out_specs", "manual_axes", "check_vma")
+    return [wrap(f"{MODULE}:_shard_map_lowering_shardy", lower, ends_with=last)]
 
 
 def residual_edits() -> list[Edit]:
@@ -90,6 +105,7 @@ def edits() -> list[Edit]:
     return [
         every_primitive,
         *residual_edits(),
+        *lowering_edits(),
         wrap(f"{MODULE}:_shard_map", map_unchecked),
         wrap_entry(find("jax._src.core:shard_aval_handlers"), jx.ShapedArray, inner_type),
         wrap_entry(find("jax._src.core:unshard_aval_handlers"), jx.ShapedArray, outer_type),
@@ -107,7 +123,8 @@ def probe() -> None:
 
 PATCH = Patch(
     name="nested-shard-map",
-    summary="gradients through a shard_map inside a checked one, whether or not the inner check is on",
+    summary="gradients through a shard_map inside a checked one, whether or not the inner check is on; "
+    "and axis_index in a nested one (with the check off too)",
     symptom='a silently wrong gradient, or "cannot contain `Manual` mixed with `Auto`", or "already bound by a parent"',
     requires={"jax": Releases("0.6.1")},
     needs=("primitive-axes",),

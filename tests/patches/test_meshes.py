@@ -53,6 +53,52 @@ def test_nested_shard_map(inner_check):
         assert_close(value_and_gradient(transform(outer(P("i"))), ROWS), value_and_gradient(plain, ROWS))
 
 
+@since("0.6.1")
+@pytest.mark.parametrize("outer, inner", ["ij", "ji"])
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_nested_body_with_replicated_values_and_indices(outer, inner, transform):
+    def body(x, w):
+        place = 2 * lax.axis_index(outer) + lax.axis_index(inner)
+        return jax.nn.relu(x * w) + place, lax.psum(x * w, (outer, inner)), w * w
+
+    def plain(x, w):
+        return jax.nn.relu(x * w) + jnp.arange(4)[:, None], (x * w).sum(0, keepdims=True), w * w
+
+    f = body
+    for axis, mesh in ((inner, None), (outer, MESH)):
+        specs = {"in_specs": (P(axis), P()), "out_specs": (P(axis), P(), P())}
+        f = jaxshim.shard_map(f, mesh=mesh, axis_names={axis}, **specs)
+    both = lambda f: jax.value_and_grad(lambda x, w: sum(jnp.sin(each).sum() for each in f(x, w)), (0, 1))
+    assert_close(transform(both(f))(X, W), both(plain)(X, W))
+
+
+def nested(body, inner_check=True):
+    return jaxshim.shard_map(body, in_specs=P("j"), out_specs=P("j"), axis_names={"j"}, check_vma=inner_check)
+
+
+def partly_manual(body, out_specs, check=True):
+    return jaxshim.shard_map(
+        body, mesh=MESH, in_specs=(P("i"), P()), out_specs=out_specs, axis_names={"i"}, check_vma=check
+    )
+
+
+@since("0.6.1")
+@pytest.mark.parametrize("check, inner_check", [(True, False), (False, True), (False, False)])
+def test_eager_nested_call_with_a_check_off(check, inner_check):
+    f = partly_manual(lambda x, w: nested(lambda v: v * w, inner_check)(x), P("i"), check)
+    assert_close(f(X, W), X * W)
+    assert_close(jax.grad(lambda w: f(X, w).sum())(W), X.sum(0))
+
+
+@since("0.7")  # Earlier, XLA aborts on an all_gather on such a mesh.
+def test_eager_analysis_sees_through_a_nested_call():
+    gathered = partly_manual(lambda x, w: nested(jnp.sin)(lax.all_gather(x, "i", tiled=True)), P())
+    assert_close(gathered(X, W), np.sin(X))
+    slope = lambda x, w: jax.grad(lambda w: (x * w).sum())(w)
+    with pytest.raises(ValueError, match="ambiguous"):
+        partly_manual(lambda x, w: nested(jnp.sin)(x * slope(x, w)), P("i"))(X, W)
+
+
 def test_with_the_check_off_nothing_changes():
     body = lambda x, y, w: lax.cond(x[0] > 0, lambda: w * x, lambda: w)
     trace = lambda: str(jax.make_jaxpr(jax.grad(lambda w: mapped(body, check_vma=False)(X, Y, w).sum()))(W))
