@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from jaxshim._jax.names import jx
-from jaxshim._jax.releases import is_at_least, jax, np
+from jaxshim._jax.releases import is_at_least, jax, jnp, np
 
 if TYPE_CHECKING:
     from jax._src.core import AbstractValue, Atom, Jaxpr, JaxprEqn, Primitive
@@ -146,7 +146,10 @@ def byte_count(aval: AbstractValue) -> int:
 
 def loses_precision(operand: AbstractValue, result: AbstractValue) -> bool:
     """Whether a cotangent is rounded on its way from the result to the operand."""
-    return operand.dtype != result.dtype and operand.dtype.itemsize <= result.dtype.itemsize
+    if operand.dtype == result.dtype or not is_differentiable(operand):
+        return False
+    before, after = (jnp.finfo(aval.dtype).dtype for aval in (operand, result))  # of a complex number's parts
+    return before != after and before.itemsize <= after.itemsize
 
 
 def cached_per_jaxpr(function: Callable[..., Result]) -> Callable[..., Result]:

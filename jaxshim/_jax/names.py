@@ -187,6 +187,7 @@ jx = Names(
     stage_p="core:stage_p 0.10.1-",
     div_p="lax.lax:div_p",
     dot_general_p="lax.lax:dot_general_p",
+    triangular_solve_p="lax.linalg:triangular_solve_p",
     conv_p="lax.convolution:conv_general_dilated_p",
     convert_p="lax.lax:convert_element_type_p",
     broadcast_p="lax.lax:broadcast_in_dim_p",

@@ -17,14 +17,15 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from jaxshim._jax import vma
-from jaxshim._jax.jaxprs import NO_AXES, Axes, Value, evaluate, is_differentiable, is_variable, trace, union
+from jaxshim._jax.jaxprs import NO_AXES, Axes, Value, evaluate, is_differentiable, trace, union
 from jaxshim._jax.marks import Mark, current_line, line_of
 from jaxshim._jax.names import jx
 from jaxshim._jax.recording import Recording
 from jaxshim._jax.releases import jax, np
 from jaxshim._rules import primitives
 from jaxshim._rules.gradients import Gradient, Sum
-from jaxshim._rules.graph import Edge, Graph, Kind, Node, Step, reached
+from jaxshim._rules.graph import Graph, Kind, Node, Step, reached
+from jaxshim._rules.linearity import carries_floats, nonlinear_step, nonzero, origin, scalar_at
 from jaxshim._rules.variance import Sense, Variance
 
 if TYPE_CHECKING:
@@ -99,22 +100,6 @@ def is_mean(step: Step, sizes: Mapping[Hashable, int]) -> bool:
     return any(steps and all(each and _divides(each, count) for each in steps) for steps in (after, before))
 
 
-def origin(node: Node) -> Node:
-    """Look back through calls, and through steps that change no value."""
-    unchanged = (jx.pvary_p, jx.convert_p, jx.broadcast_p, jx.stage_p)
-    while len(node.sources) == 1 and (edge := node.sources[0]).step:
-        if edge.kind is not Kind.PASSES and edge.step.primitive not in unchanged:
-            break
-        node = edge.source
-    return node
-
-
-def scalar_at(node: Node) -> Value:
-    """The value of a literal, or None."""
-    atom = origin(node).atom
-    return None if is_variable(atom) or np.ndim(atom.val) else atom.val
-
-
 def _next_steps(node: Node) -> list[Step | None]:
     steps: list[Step | None] = [None] * (node in node.scope.graph.top.outputs)
     for edge in node.readers:
@@ -166,7 +151,7 @@ class Rule:
     def __init__(self, variance: Variance, cotangents: Sequence[Cotangent], outputs: Sequence[Output]) -> None:
         self._variance, self._cotangents, self._outputs = variance, cotangents, outputs
         self._leaves = variance.graph.leaves()
-        self._linear = reached([each.node for each in cotangents], _carries_floats)
+        self._linear = reached([each.node for each in cotangents], carries_floats)
 
     def refuse_second_sums(self) -> None:
         variance = self._variance
@@ -187,11 +172,11 @@ class Rule:
         """With the check off, a replicated value's cotangent comes as shares, and is summed after the rule."""
         variance = self._variance
         for axis in variance.split:
-            whole = reached([each.node for each in self._cotangents if axis not in each.own], _carries_floats)
+            whole = reached([each.node for each in self._cotangents if axis not in each.own], carries_floats)
             sums = [s for s in self._leaves if axis in self._exchanges(s) and primitives.is_psum(s.primitive)]
             totals = [step for step in sums if not is_mean(step, variance.sizes)]
             summed = reached(node for step in totals for node in step.results)
-            if any(node in whole for step in totals for node in step.operands) or self._nonlinear(whole):
+            if any(node in whole for step in totals for node in step.operands) or nonlinear_step(variance.graph, whole):
                 return True
             if any(each.node in summed and axis not in each.operand for each in self._outputs):
                 return True
@@ -226,16 +211,16 @@ class Rule:
         whole = [each for each in self._cotangents if axis not in each.own | each.summed]
         given = [each for each in whole if axis in each.actual]
         masked = [each for each in whole if each not in given and self._meets(each.node, shares, sums if drops else [])]
-        from_whole = reached([each.node for each in (*given, *masked)], _carries_floats)
-        from_sums = reached([node for step in sums if drops for node in step.results], _carries_floats)
+        from_whole = reached([each.node for each in (*given, *masked)], carries_floats)
+        from_sums = reached([node for step in sums if drops for node in step.results], carries_floats)
         is_split = from_whole | from_sums
         if any(node in is_split for step in by_hand for node in step.operands):
             _refuse(axis, "applies a collective to a cotangent that has not been summed yet")
         # A rule that gives shares means what it would on a varying operand. Any other must keep its value.
         self._require_linear(axis, from_whole if shares else is_split, keeps_value=not shares)
-        nonzero = self._nonzero(set())
+        not_zero = self._nonzero(set())
         for output in self._outputs:
-            if varies(output.node) or output.node in is_split or output.node not in nonzero:
+            if varies(output.node) or output.node in is_split or output.node not in not_zero:
                 continue
             if axis in output.actual - output.operand and given and output.node not in after_exchange:
                 _refuse(axis, "gives a cotangent that does not depend on the one that it takes")
@@ -249,13 +234,13 @@ class Rule:
         return drops and bool(sums), masked, [varies(each.node) or each.node in is_split for each in self._outputs]
 
     def _meets(self, node: Node, shares: Sequence[Node], sums: Sequence[Step]) -> bool:
-        later = reached([node], _carries_floats)
-        with_sums = reached([each for step in sums for each in step.results], _carries_floats)
+        later = reached([node], carries_floats)
+        with_sums = reached([each for step in sums for each in step.results], carries_floats)
         return any(each in later for each in shares) or bool(later & with_sums)
 
     def _require_linear(self, axis: Hashable, split: set[Node], keeps_value: bool) -> None:
         """Applying the rule to each share and adding up must give what applying it to their sum does."""
-        if step := self._nonlinear(split):
+        if step := nonlinear_step(self._variance.graph, split):
             _refuse(
                 axis,
                 f"needs the summed cotangent for the {step.primitive} at "
@@ -265,40 +250,11 @@ class Rule:
         if keeps_value and split and (differs or split & self._nonzero(split)):
             _refuse(axis, "combines the summed cotangent with other values")
 
-    def _nonlinear(self, nodes: set[Node]) -> Step | None:
-        for step in self._leaves if nodes else ():
-            places = [n for n, node in enumerate(step.operands) if node in nodes]
-            is_product = step.primitive in primitives.products() and len(places) > 1
-            is_divisor = step.primitive is jx.div_p and 1 in places
-            if places and step.results and (is_product or is_divisor or not primitives.is_linear(step.primitive)):
-                return step
-        return None
-
     def _nonzero(self, split: set[Node]) -> set[Node]:
-        """The nodes with a term that need not be zero, and that is no multiple of one in `split`."""
-        is_scaled = lambda step: (
-            step.primitive in primitives.products() and any(node in split for node in step.operands)
-        )
-        is_absorbed = lambda step: is_scaled(step) or _is_marked(step, Sum) and step.results[0] in split
-        seeds = [node for node in self._variance.graph.nodes if not node.sources and node not in split]
-        seeds += [node for step in self._leaves if not primitives.is_linear(step.primitive) for node in step.results]
-        seeds += [
-            node
-            for step in self._leaves
-            if step.primitive is jx.convert_p
-            for node in step.results
-            if not is_differentiable(step.operands[0].aval)
-        ]
-        seeds = [node for node in seeds if is_differentiable(node.aval) and scalar_at(node) != 0]
-        return reached(seeds, lambda edge: _carries_floats(edge) and not (edge.step and is_absorbed(edge.step)))
+        return nonzero(self._variance.graph, split, lambda step: _is_marked(step, Sum) and step.results[0] in split)
 
     def _exchanges(self, step: Step) -> Axes:
         return primitives.exchange_axes(step.primitive, step.eqn.params, self._variance.mesh_axes)
-
-
-def _carries_floats(edge: Edge) -> bool:
-    aval = getattr(edge.target.aval, "inner_aval", edge.target.aval)
-    return edge.kind is not Kind.DECIDES and is_differentiable(aval)
 
 
 def _is_marked(step: Step, kind: type[Mark]) -> bool:

@@ -39,6 +39,7 @@ from jaxshim._jax.releases import has_vma, is_at_least
 from jaxshim._rules import primitives
 from jaxshim._rules.backward import Forward
 from jaxshim._rules.graph import Edge, Graph, Kind, Node, Scope, Step, reached
+from jaxshim._rules.linearity import is_linear_from
 from jaxshim._rules.min_cut import Network
 from jaxshim._rules.widening import widened
 
@@ -100,6 +101,12 @@ def _improved(problem: _Problem) -> _Problem:
 def _opens(step: Step) -> bool:
     is_opaque = step.primitive in (jx.while_p, jx.linear_solve_p, jx.shard_map_p, jx.hijax_p)
     return not is_opaque and not primitives.has_backward_rule(step.primitive, step.eqn.params)
+
+
+def _is_direct_solve(step: Step) -> bool:
+    """As in `jnp.linalg.solve`. An iterative solver gives other numbers for shares than for their sum."""
+    solver = step.primitive is jx.linear_solve_p and step.eqn.params["jaxprs"].transpose_solve
+    return bool(solver) and is_linear_from(solver, step.eqn.params["const_lengths"].transpose_solve)
 
 
 def _is_float(node: Node) -> bool:
@@ -192,7 +199,9 @@ class _Problem:
             return False
         if step is None or step.scopes:
             return bool(node.sources)
-        if not primitives.is_from_jax(step.primitive) or not _opens(step) or step.eqn.params.get("counts_devices"):
+        if not primitives.is_from_jax(step.primitive) or step.eqn.params.get("counts_devices"):
+            return False
+        if not _opens(step) and not _is_direct_solve(step):
             return False
         if primitives.named_axes(step.primitive, step.eqn.params, axes) or _has_state(step):
             return False

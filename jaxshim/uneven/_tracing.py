@@ -11,8 +11,8 @@ from jaxshim._jax.marks import line_of
 from jaxshim._jax.names import jx
 from jaxshim._jax.recording import Recording
 from jaxshim._jax.releases import has_vma, jax, np
-from jaxshim._rules.backward import scalar_at
 from jaxshim._rules.graph import Graph, reached
+from jaxshim._rules.linearity import scalar_at
 from jaxshim._rules.variance import Variance
 from jaxshim.uneven import _means
 from jaxshim.uneven._derivatives import Rules
