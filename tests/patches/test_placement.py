@@ -154,3 +154,14 @@ def test_sum_leaves_a_loop_across_linear_solvers_and_complex_numbers(name):
     assert all_reduced(jax.make_jaxpr(slope(f))(w).jaxpr) == sums * w.nbytes
     for order in (slope, lambda f: jax.grad(lambda w: slope(f)(w).sum())):
         assert_close(jax.jit(order(f))(w), jax.jit(order(body))(w))
+
+
+def test_pvary_before_a_backward_rule_leaves_the_loop():
+    times = jax.custom_vjp(lambda h, w: h * w)
+    times.defvjp(lambda h, w: (h * w, (h, w)), lambda saved, g: (g * saved[1], (g * saved[0]).sum(0)))
+    body = lambda x, w: lax.scan(lambda h, _: (jnp.sin(times(h, jaxshim.pvary(w, "i"))), None), x, None, length=5)[0]
+    x, w = np.cos(np.arange(12, dtype="float32")).reshape(4, 3), np.array([0.5, -1.0, 2.0], "float32")
+    f = jaxshim.shard_map(body, mesh=LINE, in_specs=(P("i"), P()), out_specs=P("i"))
+    slope = lambda f: jax.grad(lambda w: f(x, w).sum())
+    assert all_reduced(jax.make_jaxpr(slope(f))(w).jaxpr) == w.nbytes
+    assert_close(jax.jit(slope(f))(w), slope(body)(w))
