@@ -18,6 +18,10 @@ class Untransposable(Mark):
     """On a solve whose transposed operator does not suit its unknown."""
 
 
+class Adjoint(Mark):
+    """On a solve's transposed operator. Its argument is the unknown, so it widens with all else that it reads."""
+
+
 def _parts(operands: Types, params: Params) -> list[tuple[Jaxpr, Types]]:
     """The operator, its transpose and their two solvers, each with the axes of its constants."""
     parts, start = [], 0

@@ -18,6 +18,7 @@ from jaxshim._jax.names import jx
 from jaxshim._jax.recording import Recording
 from jaxshim._jax.releases import jax
 from jaxshim._rules.gradients import IN_RULE, NEXT_POINT, Gradient, Link, Point, Replay, Sum, link
+from jaxshim._rules.solves import Adjoint
 
 if TYPE_CHECKING:
     from jax._src.core import Jaxpr, JaxprEqn
@@ -88,6 +89,8 @@ def _refuse_if_changed(scope: Scope, gradient: Gradient, eqns: Sequence[JaxprEqn
         if v is not None and is_variable(v) and v in scope
     ]
     has_sums = any(marks_on(each, Sum) for eqn in eqns for each in within(eqn))
+    if not has_sums and marks_on(eqns[0], Adjoint):
+        return
     for axis in gradient.replicated & union(vma.axes_of(scope[v]) - vma.varying(v.aval) for v in read):
         if has_sums or not all(
             v is not None and is_variable(v) and axis in vma.axes_of(scope.get(v)) for v in arguments

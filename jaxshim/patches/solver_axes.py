@@ -11,7 +11,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from jaxshim._engine.edits import Edit, entry, shadow, wrap_entry, wrap_inside
+from jaxshim._engine.edits import Edit, entry, shadow, wrap, wrap_entry, wrap_inside
 from jaxshim._engine.patch import Patch
 from jaxshim._jax import vma
 from jaxshim._jax.context import setting
@@ -67,6 +67,10 @@ def typed_problem(function: Callable[[Any], Any], unknown: Any) -> tuple[Callabl
     return functools.partial(once, function), structure.unflatten(list(map(vma.pvary, leaves, axes)))
 
 
+def transpose_operator(wrapped: Callable[..., Any], *args: Any, **kwargs: Any) -> Callable[[Any], Any]:
+    return marking(solves.Adjoint())(wrapped(*args, **kwargs))
+
+
 def bind_solve(bind: Bind, operands: Sequence[Value], params: Params) -> Any:
     unknown, is_transposable = solves.unknown_axes(retyping.VMA, tuple(map(axes_of, operands)), params)
     common = frozenset.intersection(*unknown) if unknown else NO_AXES
@@ -97,6 +101,7 @@ def edits() -> list[Edit]:
         gradients.gradient_marks,
         wrap_inside(f"{MODULE}:custom_linear_solve", linear_solve),
         wrap_inside(f"{MODULE}:custom_root", root),
+        wrap(f"{MODULE}:_transpose_one_output", transpose_operator),
         shadow(f"{MODULE}:core", **{matching: keep_operands}),
         entry(BIND_RULES, jx.linear_solve_p, bind_solve),
         entry(RESULT_RULES, jx.linear_solve_p, solve_results),

@@ -70,6 +70,15 @@ def test_gradient_inside_the_body_sees_the_widened_carry(depth):
     assert_right(body)
 
 
+@pytest.mark.parametrize("transform", [lambda f: f, jax.grad], ids=["value", "gradient"])
+def test_solve_for_a_widened_carry(transform):
+    def body(x, y, w):
+        energy = lambda c: jnp.sin(jnp.linalg.solve(3 * jnp.eye(3) + jnp.outer(w, w[::-1]), c)).sum()
+        return scan(lambda c, _: (c + x * transform(energy)(c), None), w, None, length=2)[0]
+
+    assert_right(body)
+
+
 def test_gradient_inside_a_loop_with_its_own_trip_count_is_each_devices_own():
     def body(x, y, w):
         loss = lambda v: ((v - x) ** 2).sum()
