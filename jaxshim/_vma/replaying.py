@@ -38,6 +38,16 @@ def call_as_written(jaxpr: Jaxpr, *args: Value) -> list[Value]:
     return scope.read(opened(jaxpr).outvars)
 
 
+def call_once(jaxpr: Jaxpr, *args: Value) -> list[Value]:
+    """For a jaxpr that is then dropped. The links of its gradients move to the new equations."""
+    scope, recording = Scope(jaxpr, args), Recording()
+    for eqn in opened(jaxpr).eqns:
+        scope.run(eqn)
+    for gradient in {mark for eqn in opened(jaxpr).eqns for mark in marks_on(eqn, Gradient)}:
+        gradient.rename({old: new for old, value in scope.items() if (new := recording.atom(value)) is not None})
+    return scope.read(opened(jaxpr).outvars)
+
+
 def _has(scope: Scope, each: Link) -> bool:
     return each.constant is not None or each.atom is not None and (not is_variable(each.atom) or each.atom in scope)
 

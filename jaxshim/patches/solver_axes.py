@@ -15,7 +15,7 @@ from jaxshim._engine.edits import Edit, entry, shadow, wrap, wrap_entry, wrap_in
 from jaxshim._engine.patch import Patch
 from jaxshim._jax import vma
 from jaxshim._jax.context import setting
-from jaxshim._jax.jaxprs import NO_AXES, Params, Value, call, trace, union
+from jaxshim._jax.jaxprs import NO_AXES, Params, Value, trace, union
 from jaxshim._jax.marks import marking
 from jaxshim._jax.names import jx
 from jaxshim._jax.releases import VMA, is_at_least, jax, jnp, lax
@@ -25,6 +25,7 @@ from jaxshim._rules import gradients, solves
 from jaxshim._rules.control_flow import fixed_point
 from jaxshim._vma import retyping
 from jaxshim._vma.binding import BIND_RULES, RESULT_RULES, Bind, every_primitive
+from jaxshim._vma.replaying import call_once
 
 if TYPE_CHECKING:
     from jax._src.core import AbstractValue
@@ -61,7 +62,7 @@ def typed_problem(function: Callable[[Any], Any], unknown: Any) -> tuple[Callabl
 
     def once(_: Callable[[Any], Any], unknown: Any) -> Any:
         if structures:
-            return structures.pop().unflatten(call(jaxpr, *jax.tree_util.tree_leaves(unknown)))
+            return structures.pop().unflatten(call_once(jaxpr, *jax.tree_util.tree_leaves(unknown)))
         return function(unknown)
 
     return functools.partial(once, function), structure.unflatten(list(map(vma.pvary, leaves, axes)))

@@ -79,6 +79,15 @@ def test_solve_for_a_widened_carry(transform):
     assert_right(body)
 
 
+def test_newton_steps_from_a_shared_start():
+    def body(x, y, w):
+        slope = jax.grad(lambda v: (v**2 + v**4).sum())
+        step = lambda v: jax.scipy.sparse.linalg.cg(lambda t: jax.jvp(slope, (v,), (t,))[1], slope(v))[0]
+        return scan(lambda v, _: (v - step(v) + x, None), w, None, length=2)[0]
+
+    assert_right(body, "jit")
+
+
 def test_gradient_inside_a_loop_with_its_own_trip_count_is_each_devices_own():
     def body(x, y, w):
         loss = lambda v: ((v - x) ** 2).sum()
