@@ -39,6 +39,11 @@ def marked(eqn: JaxprEqn, mark: Mark) -> JaxprEqn:
     return eqn.replace(source_info=eqn.source_info.replace(name_stack=stack))
 
 
+def remarked(eqn: JaxprEqn, old: Mark, new: Mark) -> JaxprEqn:
+    stack = jx.NameStack(tuple(new if each is old else each for each in eqn.source_info.name_stack.stack))
+    return eqn.replace(source_info=eqn.source_info.replace(name_stack=stack))
+
+
 def marks_on(eqn: JaxprEqn, kind: type[Kind]) -> list[Kind]:
     """Outermost first."""
     return [each for each in eqn.source_info.name_stack.stack if isinstance(each, kind)]

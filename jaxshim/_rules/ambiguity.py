@@ -19,17 +19,25 @@ Taken = tuple[Gradient, Scope]
 
 
 class Finding(NamedTuple):
-    gradient: Gradient
+    taken: Taken
     axis: Hashable
     reason: str
     fixes: str
 
     def __str__(self) -> str:
-        axis, line = repr(self.axis), line_of(self.gradient.source)
+        axis, line = repr(self.axis), _line(*self.taken)
         return f"The gradient at {line} {self.reason.format(axis=axis)}\n{self.fixes.format(axis=axis)}"
 
     def refusal(self) -> ValueError:
         return ValueError(f"{self}\nThe shard_map was called at {current_line()}.")
+
+
+def _line(gradient: Gradient, scope: Scope) -> str:
+    """Newer releases keep no line of the user's for a gradient function that JAX itself calls, as in a solver."""
+    line = line_of(gradient.source)
+    while not line and scope.holder:
+        line, scope = line_of(scope.holder.eqn.source_info), scope.holder.scope
+    return line or current_line()
 
 
 _SUMMED = (
@@ -80,12 +88,12 @@ def ambiguous(body: Body) -> Iterator[Finding]:
         decided = union(variance.axes(node, Sense.DECIDED) - variance.axes(node, Sense.STOCK) for node in arguments)
         for axis in decided & variance.split & union(variance.axes(node, Sense.STOCK) for node in outputs):
             if _reaches(body, reached(_results(steps))):
-                yield Finding(gradient, axis, _DECIDED, _EITHER_MEANING)
+                yield Finding((gradient, scope), axis, _DECIDED, _EITHER_MEANING)
 
 
 def trapped(variance: Variance) -> Iterator[Finding]:
     """Each implicit sum under a predicate that can differ. No claim can need it, and running it may hang."""
-    for (gradient, _), steps in steps_by_gradient(variance.graph).items():
+    for (gradient, scope), steps in steps_by_gradient(variance.graph).items():
         for axis in gradient.loss:
             if any(
                 axis in variance.axes(node)
@@ -93,12 +101,12 @@ def trapped(variance: Variance) -> Iterator[Finding]:
                 if _made(step, Sum, axis)
                 for node in step.scope.predicates
             ):
-                yield Finding(gradient, axis, _SUMMED, _EITHER_MEANING)
+                yield Finding((gradient, scope), axis, _SUMMED, _EITHER_MEANING)
 
 
 def _needless_sums(body: Body, gradients: Mapping[Taken, Sequence[Step]], axis: Hashable) -> Iterator[Finding]:
     variance = body.variance
-    sums = {step: gradient for (gradient, _), steps in gradients.items() for step in steps if _made(step, Sum, axis)}
+    sums = {step: taken for taken, steps in gradients.items() for step in steps if _made(step, Sum, axis)}
     bits = {step: 1 << n for n, step in enumerate(sums)}
     # With the check off, the transpose of the user's psum sums. So a sum that leads there is made either way.
     absorbed: dict[Step | None, int] = collections.defaultdict(int)
@@ -116,8 +124,8 @@ def _needless_sums(body: Body, gradients: Mapping[Taken, Sequence[Step]], axis: 
     for node, claim in zip(body.nodes, body.claims):
         seen |= changed.get(node, 0) if node else 0
         needed |= unsummed.get(node, 0) if node and axis in claim else 0
-    for gradient in dict.fromkeys(gradient for step, gradient in sums.items() if bits[step] & seen & ~needed):
-        yield Finding(gradient, axis, _SUMMED, _EITHER_MEANING)
+    for taken in dict.fromkeys(taken for step, taken in sums.items() if bits[step] & seen & ~needed):
+        yield Finding(taken, axis, _SUMMED, _EITHER_MEANING)
 
 
 def _made(step: Step, kind: type[Sum | Transposed], axis: Hashable) -> bool:
@@ -163,7 +171,7 @@ def unsummed(body: Body, types: Mapping[Gradient, Types]) -> Iterator[Finding]:
             if _reaches(
                 body, reached(node for node in results if node and axis in body.variance.axes(node, Sense.TYPED))
             ):
-                yield Finding(gradient, axis, _SUMMED, _EITHER_MEANING)
+                yield Finding((gradient, scope), axis, _SUMMED, _EITHER_MEANING)
 
 
 def overcounted(body: Body, types: Mapping[Gradient, Types]) -> Iterator[Finding]:
@@ -172,7 +180,7 @@ def overcounted(body: Body, types: Mapping[Gradient, Types]) -> Iterator[Finding
     Each device then starts a cotangent of its own, so the mean over the devices is what `check_vma` gives.
     """
     variance = body.variance
-    for (gradient, _), steps in steps_by_gradient(variance.graph).items():
+    for (gradient, scope), steps in steps_by_gradient(variance.graph).items():
         arguments, loss, cotangents = types.get(gradient, Types([variance.mesh_axes], NO_AXES))
         for axis in variance.split - loss:
             seeds = _results(step for step in steps if _made(step, Transposed, axis))
@@ -180,7 +188,7 @@ def overcounted(body: Body, types: Mapping[Gradient, Types]) -> Iterator[Finding
             if is_replicated and any(axis in variance.axes(node, Sense.DATA) for node in _results(steps)):
                 seeds = [node for node in _results(steps) if axis in variance.axes(node, Sense.DATA)]
             if _reaches(body, _before_a_mean(seeds, set(steps), axis) if is_replicated else reached(seeds)):
-                yield Finding(gradient, axis, _THROUGH_A_PSUM, _PORTABLE)
+                yield Finding((gradient, scope), axis, _THROUGH_A_PSUM, _PORTABLE)
 
 
 def _before_a_mean(seeds: Sequence[Node], steps: set[Step], axis: Hashable) -> set[Node]:

@@ -33,7 +33,8 @@ from jaxshim._rules.identities import pvary_later
 from jaxshim._rules.primitives import DECLARED, is_from_jax, named_axes
 from jaxshim._vma import hooks
 from jaxshim._vma.foreign import handles_varying_axes
-from jaxshim._vma.retyping import RETYPING, VMA
+from jaxshim._vma.modes import RETYPING
+from jaxshim._vma.retyping import VMA
 
 if TYPE_CHECKING:
     from jax._src.core import AbstractValue, Primitive, Var

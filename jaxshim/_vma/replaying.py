@@ -2,26 +2,41 @@
 
 Only a gradient's equations depend on the types that they were traced at: the sums in them come from each
 pvary of the function. So a gradient's linear jaxpr is transposed again, and its old equations are skipped.
+Under vmap or jvp it cannot be. Its equations then lose their sums along the axes that every argument has gained.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from jaxshim._jax import vma
 from jaxshim._jax.context import setting
-from jaxshim._jax.jaxprs import Scope, Value, is_differentiable, is_variable, opened, union, within
-from jaxshim._jax.marks import line_of, marks_on
+from jaxshim._jax.jaxprs import (
+    NO_AXES,
+    Axes,
+    Scope,
+    Value,
+    equations,
+    is_differentiable,
+    is_variable,
+    opened,
+    union,
+    within,
+)
+from jaxshim._jax.marks import line_of, marks_on, remarked
 from jaxshim._jax.names import jx
 from jaxshim._jax.recording import Recording
 from jaxshim._jax.releases import jax
-from jaxshim._rules.gradients import IN_RULE, NEXT_POINT, Gradient, Link, Point, Replay, Sum, link
+from jaxshim._rules import primitives
+from jaxshim._rules.gradients import IN_RULE, NEXT_POINT, Gradient, Link, Point, Replay, Sum, Transposed, link
 from jaxshim._rules.solves import Adjoint
+from jaxshim._vma.unsumming import evaluate_unsummed
 
 if TYPE_CHECKING:
-    from jax._src.core import Jaxpr, JaxprEqn
+    from jax._src.core import Atom, Jaxpr, JaxprEqn
 
 
 def call_as_written(jaxpr: Jaxpr, *args: Value) -> list[Value]:
@@ -30,6 +45,9 @@ def call_as_written(jaxpr: Jaxpr, *args: Value) -> list[Value]:
         eqns = list(group)
         if gradient and gradient.replay and gradient.point and _can_replay(scope, gradient.point, gradient.replay):
             _replay(scope, gradient, gradient.point, gradient.replay, eqns)
+            continue
+        if gradient and gradient.point and (axes := _own_axes(jaxpr, scope, gradient, gradient.point, eqns)):
+            _run_unsummed(scope, gradient, gradient.point, eqns, axes)
             continue
         for eqn in eqns:
             scope.run(eqn)
@@ -90,18 +108,45 @@ def _replay(scope: Scope, gradient: Gradient, point: Point, replay: Replay, eqns
             scope[old.atom] = result
 
 
+def _own_axes(jaxpr: Jaxpr, scope: Scope, gradient: Gradient, point: Point, eqns: Sequence[JaxprEqn]) -> Axes:
+    """The axes that the gradient's inputs have gained, if each device now has a gradient of its own along them."""
+    if not point.arguments or not all(_has(scope, each) for each in point.arguments):
+        return NO_AXES
+    atoms = [*(each.atom for each in point.arguments), *(v for eqn in eqns for v in eqn.invars)]
+    gained = _gained(scope, atoms) & gradient.replicated
+    if not gained or not all(gained <= vma.axes_of(_read(scope, each)) for each in point.arguments):
+        return NO_AXES
+    # Some sums may still count if the function holds a collective, or if another gradient or jaxpr holds a part of it.
+    held = [each for eqn in eqns for each in within(eqn)]
+    is_users = lambda eqn: primitives.is_collective(eqn.primitive) and not marks_on(eqn, Sum)
+    is_local = not any(marks_on(each, Transposed) or is_users(each) for each in held)
+    own = set(map(id, held))
+    is_whole = all(id(eqn) in own for eqn in equations(jaxpr) if gradient in marks_on(eqn, Gradient))
+    is_alone = all(marks_on(each, Gradient) in ([], [gradient]) for each in held)
+    return gained if is_local and is_whole and is_alone else NO_AXES
+
+
+def _run_unsummed(scope: Scope, gradient: Gradient, point: Point, eqns: Sequence[JaxprEqn], axes: Axes) -> None:
+    recording = Recording()
+    relinked = lambda each: link(recording, _read(scope, each)) if _has(scope, each) else Link(None)
+    point = Point(*(list(map(relinked, links)) for links in point))
+    new = Gradient(gradient.source, point, gradient.loss | axes, gradient.replicated - axes)
+    for eqn in eqns:
+        scope.run(remarked(eqn, gradient, new), functools.partial(evaluate_unsummed, axes))
+
+
+def _gained(scope: Scope, atoms: Iterable[Atom | None]) -> Axes:
+    read = [v for v in atoms if v is not None and is_variable(v) and v in scope]
+    return union(vma.axes_of(scope[v]) - vma.varying(v.aval) for v in read)
+
+
 def _refuse_if_changed(scope: Scope, gradient: Gradient, eqns: Sequence[JaxprEqn]) -> None:
-    """Under vmap or another derivative, the equations were evaluated as they stand. That may not be enough."""
+    """The equations were evaluated as they stand. That may not be enough."""
     arguments = [each.atom for each in gradient.point.arguments] if gradient.point else [None]
-    read = [
-        v
-        for v in (*arguments, *(v for eqn in eqns for v in eqn.invars))
-        if v is not None and is_variable(v) and v in scope
-    ]
     has_sums = any(marks_on(each, Sum) for eqn in eqns for each in within(eqn))
     if not has_sums and marks_on(eqns[0], Adjoint):
         return
-    for axis in gradient.replicated & union(vma.axes_of(scope[v]) - vma.varying(v.aval) for v in read):
+    for axis in gradient.replicated & _gained(scope, [*arguments, *(v for eqn in eqns for v in eqn.invars)]):
         if has_sums or not all(
             v is not None and is_variable(v) and axis in vma.axes_of(scope.get(v)) for v in arguments
         ):

@@ -8,7 +8,6 @@ to their depth.
 from __future__ import annotations
 
 import contextlib
-import contextvars
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -21,14 +20,11 @@ from jaxshim._jax.vma import axes_of, input_axes, result_axes
 from jaxshim._rules import gradients
 from jaxshim._rules.control_flow import Rule, Types
 from jaxshim._rules.variance import Added
+from jaxshim._vma.modes import AS_WRITTEN, RETYPING
 from jaxshim._vma.replaying import call_as_written
 
 if TYPE_CHECKING:
     from jax._src.core import Jaxpr
-
-AS_WRITTEN: contextvars.ContextVar[bool] = contextvars.ContextVar("as_written", default=False)
-"""Whether the wider types are those of a pvary that the program lacks. Gradients in it then follow them."""
-RETYPING: contextvars.ContextVar[bool] = contextvars.ContextVar("retyping", default=False)
 
 
 class Vma:

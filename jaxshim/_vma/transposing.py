@@ -29,7 +29,7 @@ from jaxshim._rules.graph import Graph
 from jaxshim._rules.identities import as_share, pinvariant
 from jaxshim._rules.variance import Variance
 from jaxshim._vma.binding import Bind
-from jaxshim._vma.retyping import AS_WRITTEN
+from jaxshim._vma.modes import AS_WRITTEN
 from jaxshim._vma.unsumming import call_unsummed, without_unused_sums
 
 if TYPE_CHECKING:

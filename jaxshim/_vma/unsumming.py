@@ -1,7 +1,8 @@
-"""Evaluate a backward rule without the sums that its own gradients made, so that they give shares."""
+"""Evaluate equations without the sums that gradients made, so that those give each device's own share."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,15 +13,19 @@ from jaxshim._jax.marks import marks_on
 from jaxshim._jax.names import jx
 from jaxshim._jax.operations import expansion
 from jaxshim._rules.gradients import Sum
-from jaxshim._vma.retyping import AS_WRITTEN, RETYPING
+from jaxshim._vma.modes import AS_WRITTEN, RETYPING
 
 if TYPE_CHECKING:
     from jax._src.core import Jaxpr, JaxprEqn
 
 
 def call_unsummed(jaxpr: Jaxpr, axes: Axes, args: Sequence[Value]) -> list[Value]:
+    return interpret(jaxpr, args, functools.partial(evaluate_unsummed, axes))
+
+
+def evaluate_unsummed(axes: Axes, eqn: JaxprEqn, operands: Sequence[Value]) -> Sequence[Value]:
     with setting(RETYPING, True), setting(AS_WRITTEN, False):
-        return interpret(jaxpr, args, lambda eqn, operands: _unsummed(eqn, operands, axes))
+        return _unsummed(eqn, operands, axes)
 
 
 def without_unused_sums(jaxpr: Jaxpr) -> Jaxpr:

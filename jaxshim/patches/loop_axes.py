@@ -21,6 +21,7 @@ from jaxshim._rules import gradients
 from jaxshim._rules.control_flow import type_scan, type_while
 from jaxshim._vma import retyping
 from jaxshim._vma.binding import BEFORE_SCAN, BIND_RULES, Bind, every_primitive, leave_axes_to_patch
+from jaxshim._vma.modes import AS_WRITTEN, RETYPING
 
 if TYPE_CHECKING:
     from jax._src.core import Jaxpr
@@ -45,7 +46,7 @@ def as_written(body: Jaxpr, start: int, count: int) -> contextlib.AbstractContex
     lacks_pvary = any(
         after - before for before, after in zip(vma.input_axes(body)[start:][:count], vma.result_axes(body))
     )
-    return setting(retyping.AS_WRITTEN, retyping.AS_WRITTEN.get() or lacks_pvary and not retyping.RETYPING.get())
+    return setting(AS_WRITTEN, AS_WRITTEN.get() or lacks_pvary and not RETYPING.get())
 
 
 def edits() -> list[Edit]:

@@ -25,6 +25,7 @@ from jaxshim._rules import gradients, solves
 from jaxshim._rules.control_flow import fixed_point
 from jaxshim._vma import retyping
 from jaxshim._vma.binding import BIND_RULES, RESULT_RULES, Bind, every_primitive
+from jaxshim._vma.modes import AS_WRITTEN
 from jaxshim._vma.replaying import call_once
 
 if TYPE_CHECKING:
@@ -56,7 +57,7 @@ def typed_problem(function: Callable[[Any], Any], unknown: Any) -> tuple[Callabl
 
     jaxpr = trace(flat, map(jx.typeof, leaves))
     axes = tuple(map(axes_of, leaves))
-    with setting(retyping.AS_WRITTEN, True):
+    with setting(AS_WRITTEN, True):
         axes = fixed_point(retyping.VMA, jaxpr, (), axes) if structures == [structure] else axes
         jaxpr = retyping.VMA.retype(jaxpr, axes, axes if structures == [structure] else ())
 

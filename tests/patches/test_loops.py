@@ -79,6 +79,24 @@ def test_solve_for_a_widened_carry(transform):
     assert_right(body)
 
 
+@pytest.mark.parametrize("derivative", [jax.jacrev, jax.hessian])
+def test_jacobian_at_a_widened_carry_is_each_devices_own(derivative):
+    def body(x, y, w):
+        slope = derivative(lambda v: jnp.tanh(v * x) + jnp.sin(v))
+        return scan(lambda v, _: (v + x * y * slope(v).reshape(-1, 3).sum(0), None), w, None, length=2)[0]
+
+    assert_right(body)
+
+
+@check_vma
+def test_jacobian_that_a_widened_carry_would_sum_is_refused():
+    def body(x, y, w):
+        return scan(lambda v, _: (x * jax.jacrev(lambda u: jnp.tanh(u * v))(w)[0], None), w, None, length=2)[0]
+
+    with pytest.raises(ValueError, match=r"test_loops.py:\d+ .*jaxshim.pvary"):
+        mapped(body)(X, Y, W)
+
+
 def test_newton_steps_from_a_shared_start():
     def body(x, y, w):
         slope = jax.grad(lambda v: (v**2 + v**4).sum())
