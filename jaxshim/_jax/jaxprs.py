@@ -53,7 +53,8 @@ def opened(jaxpr: Jaxpr) -> Jaxpr:
 
 def like(original: Jaxpr, jaxpr: Jaxpr) -> Jaxpr:
     """Give an open jaxpr the kind and the constants of the one that it replaces."""
-    return closed(jaxpr, original.consts) if hasattr(original, "consts") else jaxpr
+    constants = getattr(original, "consts", ())  # On JAX 0.11.0 an open jaxpr has none, though it has constvars.
+    return closed(jaxpr, constants) if constants or opened(original) is not original else jaxpr
 
 
 def primitive_of(eqn: JaxprEqn) -> Primitive:

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxshim
 from jaxshim._jax.jaxprs import equations, jaxprs_in_params
-from support import LINE, assert_close, assert_right, flag
+from support import LINE, assert_close, assert_right, check_vma, flag
 
 SIZES, INPUTS = [1, 2, 5, 16], 2
 
@@ -80,6 +80,19 @@ def test_cut_is_the_least(seed):
     assert all_reduced(jax.make_jaxpr(slope)(weights).jaxpr) == least(*graph, 3 if wrap is in_a_loop else 1)
     plain = jax.grad(lambda weights: lax.map(lambda row: body(row[None], *weights), x).sum())
     assert_close(jax.jit(slope)(weights), jax.jit(plain)(weights))
+
+
+@check_vma
+@pytest.mark.parametrize("seed", range(4))
+def test_cut_is_the_least_inside_the_body(seed):
+    graph, wrap = draw_graph(random.Random(seed)), WRAPS[seed]
+    body, x = body_of(*graph, wrap), np.array([0.5, -1.0, 2.0, -0.3], "float32")
+    weights = [np.linspace(0.2, 1, size, dtype="float32") for size in graph[0][:INPUTS]]
+    slope = lambda x, weights: jax.grad(lambda weights: body(x, *weights).sum())(weights)
+    f = jaxshim.shard_map(slope, mesh=LINE, in_specs=(P("i"), P()), out_specs=P())
+    assert all_reduced(jax.make_jaxpr(f)(x, weights).jaxpr) == least(*graph, 3 if wrap is in_a_loop else 1)
+    plain = jax.grad(lambda weights: lax.map(lambda row: body(row[None], *weights), x).sum())
+    assert_close(jax.jit(f)(x, weights), jax.jit(plain)(weights))
 
 
 @pytest.mark.parametrize("wrap", WRAPS[:4])
