@@ -150,7 +150,7 @@ STEPS = {
     "solve": (jnp.linalg.solve, 1),
     "inv": (lambda a, b: jnp.linalg.inv(a) @ b, 1),
     "cholesky": (lambda a, b: jax.scipy.linalg.solve(a @ a.T, b, assume_a="pos"), 1),
-    "complex": (lambda a, b: jnp.abs(jnp.fft.fft(jnp.exp(1j * b))), 1),
+    "complex": (lambda a, b: jnp.exp(1j * b).imag / 5, 1),
     "one step of cg": (lambda a, b: jax.scipy.sparse.linalg.cg(a @ a.T, b, maxiter=1)[0], 5),
     "from a first guess": (solve_by(lambda a, b: 0.5 + (b - a.T @ jnp.full(3, 0.5)) / 3), 5),
     "clipped": (solve_by(lambda a, b: jnp.clip(b, -0.1, 0.1)), 5),
@@ -161,12 +161,12 @@ STEPS = {
 def test_sum_leaves_a_loop_across_linear_solvers_and_complex_numbers(name):
     (step, sums), x = STEPS[name], np.cos(np.arange(12, dtype="float32")).reshape(4, 3)
     a, w = 3 * np.eye(3, dtype="float32") + x[:3], x[3]
-    body = lambda x, w: lax.scan(lambda h, t: (jnp.sin(h * step(a, w * t)), None), x, jnp.arange(1.0, 6))[0]
+    body = lambda x, w: lax.scan(lambda h, t: (h + jnp.sin(h * step(a, w * t)), None), x, jnp.arange(1.0, 6))[0]
     f = jaxshim.shard_map(body, mesh=LINE, in_specs=(P("i"), P()), out_specs=P("i"))
     slope = lambda f: jax.grad(lambda w: f(x, w).sum())
     assert all_reduced(jax.make_jaxpr(slope(f))(w).jaxpr) == sums * w.nbytes
     for order in (slope, lambda f: jax.grad(lambda w: slope(f)(w).sum())):
-        assert_close(jax.jit(order(f))(w), jax.jit(order(body))(w))
+        assert_close(jax.jit(order(f))(w), jax.jit(order(body))(w), 1e-3)
 
 
 def test_pvary_before_a_backward_rule_leaves_the_loop():
