@@ -174,6 +174,8 @@ def against_stock(measure, make_program, rounds=ROUNDS):
 def tracing_and_lowering():
     cpu_time = lambda function: seconds(function, clock=time.process_time)
     gradient = lambda f: jax.grad(lambda x, w: f(x, w).sum())
+    # This comes first, since later bodies are searched for gradients only once some body has taken one.
+    yield "a model's gradient in the body, ÷ stock", against_stock(cpu_time, lambda: mapped(gradient(model)))
     yield "a model's gradient inside shard_map, ÷ stock", against_stock(cpu_time, lambda: gradient(mapped(model)))
     yield "a model's gradient outside, ÷ stock", against_stock(cpu_time, lambda: gradient(model))
     for count, rounds in ((1000, ROUNDS), (10000, ROUNDS // 3 + 1)):

@@ -83,15 +83,19 @@ def jaxprs_in_params(params: Params) -> Iterator[Jaxpr]:
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
-    """Every equation at any depth. A jaxpr that is called many times is visited once."""
-    pending = [opened(jaxpr)]
-    seen = set(pending)
+    return at_any_depth(opened(jaxpr).eqns)
+
+
+def at_any_depth(eqns: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
+    """These equations and all that they hold. A jaxpr that is called many times is visited once."""
+    pending, seen = [eqns], set["Jaxpr"]()
     while pending:
-        for eqn in pending.pop().eqns:
+        for eqn in pending.pop():
             yield eqn
-            held = [each for each in dict.fromkeys(jaxprs_in_params(eqn.params)) if each not in seen]
-            seen.update(held)
-            pending += held
+            for jaxpr in jaxprs_in_params(eqn.params) if eqn.params else ():
+                if jaxpr not in seen:
+                    seen.add(jaxpr)
+                    pending.append(jaxpr.eqns)
 
 
 def within(eqn: JaxprEqn) -> Iterator[JaxprEqn]:

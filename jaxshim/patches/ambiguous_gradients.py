@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 from jaxshim._api import PORTABLE
 from jaxshim._engine.edits import Edit, entry, wrap
 from jaxshim._engine.patch import Patch
-from jaxshim._jax.jaxprs import Value, equations, within
+from jaxshim._jax.jaxprs import Value, at_any_depth, equations, primitive_of, within
 from jaxshim._jax.marks import marks_on
+from jaxshim._jax.names import jx
 from jaxshim._jax.recording import BEFORE_RUNNING
 from jaxshim._jax.releases import EVERY, has_vma, jax, lax
 from jaxshim._probing import data, mapped
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
 
 def review(body: Body) -> None:
-    if not gradients.TAKEN or not body.is_checked or body.is_hidden():
+    if not gradients.TAKEN or not body.is_checked or body.is_hidden() or not needs_analysis(body):
         return
     if has_vma():
         findings = ambiguity.ambiguous(body)
@@ -35,6 +36,18 @@ def review(body: Body) -> None:
         return
     for finding in findings:
         raise finding.refusal()
+
+
+def needs_analysis(body: Body) -> bool:
+    """One pass over the equations costs a fraction of building their graph."""
+    found: set[object] = set()
+    for eqn in at_any_depth(body.recording.equations()):
+        found.add(primitive_of(eqn))
+        found.update(map(type, eqn.source_info.name_stack.stack))
+    if jx.hijax_p in found:  # Its expansion may take a gradient.
+        return True
+    is_suspect = not has_vma() or not found.isdisjoint((gradients.Sum, jx.cond_p, jx.while_p))
+    return is_suspect and gradients.Gradient in found
 
 
 def before_running(eqn: JaxprEqn) -> None:
