@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from jaxshim._jax import vma
@@ -36,7 +36,7 @@ from jaxshim._rules.solves import Adjoint
 from jaxshim._vma.unsumming import evaluate_unsummed
 
 if TYPE_CHECKING:
-    from jax._src.core import Atom, Jaxpr, JaxprEqn
+    from jax._src.core import Jaxpr, JaxprEqn
 
 
 def call_as_written(jaxpr: Jaxpr, *args: Value) -> list[Value]:
@@ -112,8 +112,7 @@ def _own_axes(jaxpr: Jaxpr, scope: Scope, gradient: Gradient, point: Point, eqns
     """The axes that the gradient's inputs have gained, if each device now has a gradient of its own along them."""
     if not point.arguments or not all(_has(scope, each) for each in point.arguments):
         return NO_AXES
-    atoms = [*(each.atom for each in point.arguments), *(v for eqn in eqns for v in eqn.invars)]
-    gained = _gained(scope, atoms) & gradient.replicated
+    gained = _gained(scope, gradient, eqns)
     if not gained or not all(gained <= vma.axes_of(_read(scope, each)) for each in point.arguments):
         return NO_AXES
     # Some sums may still count if the function holds a collective, or if another gradient or jaxpr holds a part of it.
@@ -135,9 +134,12 @@ def _run_unsummed(scope: Scope, gradient: Gradient, point: Point, eqns: Sequence
         scope.run(remarked(eqn, gradient, new), functools.partial(evaluate_unsummed, axes))
 
 
-def _gained(scope: Scope, atoms: Iterable[Atom | None]) -> Axes:
+def _gained(scope: Scope, gradient: Gradient, eqns: Sequence[JaxprEqn]) -> Axes:
+    """The axes along which an argument was replicated, and something that the gradient reads has been widened."""
+    arguments = gradient.point.arguments if gradient.point else ()
+    atoms = [*(each.atom for each in arguments), *(v for eqn in eqns for v in eqn.invars)]
     read = [v for v in atoms if v is not None and is_variable(v) and v in scope]
-    return union(vma.axes_of(scope[v]) - vma.varying(v.aval) for v in read)
+    return gradient.replicated & union(vma.axes_of(scope[v]) - vma.varying(v.aval) for v in read)
 
 
 def _refuse_if_changed(scope: Scope, gradient: Gradient, eqns: Sequence[JaxprEqn]) -> None:
@@ -146,7 +148,7 @@ def _refuse_if_changed(scope: Scope, gradient: Gradient, eqns: Sequence[JaxprEqn
     has_sums = any(marks_on(each, Sum) for eqn in eqns for each in within(eqn))
     if not has_sums and marks_on(eqns[0], Adjoint):
         return
-    for axis in gradient.replicated & _gained(scope, [*arguments, *(v for eqn in eqns for v in eqn.invars)]):
+    for axis in _gained(scope, gradient, eqns):
         if has_sums or not all(
             v is not None and is_variable(v) and axis in vma.axes_of(scope.get(v)) for v in arguments
         ):

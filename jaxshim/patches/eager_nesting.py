@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING
 from jaxshim._api import shard_map
 from jaxshim._engine.edits import Edit, wrap
 from jaxshim._engine.patch import Patch, Releases
-from jaxshim._jax.jaxprs import Axes, Value, as_axes, union
+from jaxshim._jax import calls
+from jaxshim._jax.jaxprs import NO_AXES, Axes, Value
 from jaxshim._jax.recording import NESTED_MOVES
 from jaxshim._jax.releases import jax, np
 from jaxshim._probing import data, expect, mesh_of, spec
@@ -28,7 +29,7 @@ def move(wrapped: Callable[..., Value], mesh: Mesh, prev_manual: Axes, spec: Par
             x.shape, jax.NamedSharding(mesh, jax.P()), lambda _: np.zeros(x.shape, bool)
         )
         return np.zeros(move(wrapped, mesh, prev_manual, spec, zeros).shape, x.dtype)
-    rows = union(as_axes(entry) for entry in tuple(getattr(x.sharding, "spec", ()))[:1] if entry)
+    rows = calls.mentioned(jax.P(*tuple(getattr(x.sharding, "spec", ()))[:1])) or NO_AXES
     is_all_of_them = len(x) == math.prod(mesh.shape[name] for name in rows)
     return wrapped(mesh, prev_manual & rows if is_all_of_them else prev_manual, spec, x)
 
