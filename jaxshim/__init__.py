@@ -12,7 +12,9 @@ __all__ = [
     "PatchWarning",
     "Status",
     "apply",
+    "audit",
     "axis_size",
+    "collectives",
     "declare_primitive",
     "disabled",
     "pvary",
@@ -39,10 +41,14 @@ if _copies.is_first(_sys.modules[__name__]):
 
 if _typing.TYPE_CHECKING:
     from jaxshim import uneven
+    from jaxshim._audit.watching import audit
+    from jaxshim._collectives import collectives
 else:
 
     def __getattr__(name):
-        # Most programs never use it, so they should not pay for its import.
+        # Most programs never use these, so they should not pay for their import.
         if name == "uneven":
             return _importlib.import_module("jaxshim.uneven")
+        if home := {"audit": "jaxshim._audit.watching", "collectives": "jaxshim._collectives"}.get(name):
+            return getattr(_importlib.import_module(home), name)
         raise AttributeError(f"module 'jaxshim' has no attribute {name!r}")

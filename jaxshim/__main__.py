@@ -39,7 +39,7 @@ def split_off_program(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     own, rest = list(arguments[:1]), list(arguments[1:])
     if own not in (["run"], ["audit"]) or rest[:1] in (["-h"], ["--help"]):
         return list(arguments), []
-    if own == ["audit"] and rest[:1] and rest[0].partition("=")[0] == "--json":
+    while own[0] == "audit" and rest and rest[0].partition("=")[0] in ("--json", "--accept"):
         count = 1 if "=" in rest[0] else 2
         own, rest = own + rest[:count], rest[count:]
     return own + ["program"] * bool(rest), rest
@@ -57,6 +57,9 @@ def main(arguments: Sequence[str]) -> int:
     run_parser.add_argument("program", help=PROGRAM)
     audit_parser = commands.add_parser("audit", help="run a program, and report on each shard_map that it traces")
     audit_parser.add_argument("--json", metavar="FILE", help="also write the report there")
+    audit_parser.add_argument(
+        "--accept", metavar="FILE", action="append", default=[], help="an earlier --json report, whose findings pass"
+    )
     audit_parser.add_argument("program", help=PROGRAM)
     own, program = split_off_program(arguments)
     options = parser.parse_args(own)
@@ -64,7 +67,7 @@ def main(arguments: Sequence[str]) -> int:
         if options.command == "run":
             run(program)
         if options.command == "audit":
-            return audit(program, options.json)
+            return audit(program, options.json, options.accept)
         return status(options.json) if options.command == "status" else check(options.names, options.timeout)
     except (PatchError, ValueError, OSError) as error:
         parser.exit(2, f"{parser.prog}: {error}\n")

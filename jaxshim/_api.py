@@ -6,12 +6,15 @@ import functools
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, Union, overload
 
-from jaxshim._jax import vma
+from jaxshim._jax import calls, vma
+from jaxshim._jax.identities import pvary_later
 from jaxshim._jax.jaxprs import Axes, Params, Value, as_axes
+from jaxshim._jax.keywords import with_keywords
+from jaxshim._jax.marks import marking
 from jaxshim._jax.names import jx
-from jaxshim._jax.releases import has_vma, is_at_least, jax, lazy
+from jaxshim._jax.releases import has_vma, is_at_least, jax
 from jaxshim._rules import primitives
-from jaxshim._rules.identities import NOTES_UNCHECKED_PVARY, pvary_later
+from jaxshim._rules.gradients import Written
 
 if TYPE_CHECKING:
     from jax._src.core import Primitive
@@ -27,8 +30,6 @@ AxesOf = Union[AxisNames, Callable[[Params], AxisNames]]
 INFER: Specs = object()
 PORTABLE = "jaxshim_portable"
 """The attribute that tells a body which must give the same numbers on every release."""
-
-experimental = lazy("jax.experimental.shard_map")
 
 
 @overload
@@ -69,26 +70,35 @@ def shard_map(
 ) -> Callable[..., Any]:
     """`jax.shard_map` with its newest signature. Without `f`, a decorator.
 
+    The mapped function takes keywords. One whose parameter has an entry in `in_specs` gets that spec, and any
+    other is passed whole.
+
     Raises NotImplementedError, which names the release needed, for what this JAX cannot do.
     """
     manual = frozenset([axis_names] if isinstance(axis_names, str) else axis_names)
     options: dict[str, Any] = {"out_specs": out_specs, "mesh": mesh, "axis_names": manual, "check_vma": check_vma}
     if f is None:
         return functools.partial(shard_map, in_specs=in_specs, **options)
+    return with_keywords(functools.partial(_build, options), f, in_specs)
+
+
+def _build(options: Params, f: Callable[..., Any], in_specs: Specs) -> Callable[..., Any]:
+    mesh, manual = options["mesh"], options["axis_names"]
     if any(spec is None for spec in jax.tree_util.tree_leaves(in_specs, is_leaf=lambda spec: spec is None)):
         _require("0.4.31", "None in in_specs")
     if in_specs is None and not is_at_least("0.7.1"):  # There it is refused, or asks to infer them.
-        return functools.wraps(f)(lambda *args: shard_map(f, in_specs=(None,) * len(args), **options)(*args))
+        return lambda *args: _build(options, f, (None,) * len(args))(*args)
     if is_at_least("0.6.1"):
         return jax.shard_map(f, **options, **({} if in_specs is INFER else {"in_specs": in_specs}))
     if mesh is None or in_specs is INFER:
         raise _too_old("0.6.1", "Leaving out mesh or in_specs")
     if not manual <= set(mesh.axis_names):
         raise ValueError(f"axis_names={set(manual)} must be among the mesh's axes, {mesh.axis_names}")
-    if auto := frozenset(mesh.axis_names) - manual if manual else frozenset():
+    if manual and manual != set(mesh.axis_names):
         # JAX 0.4.28 takes `auto`, but its compiler then never returns.
         _require("0.4.29", "Leaving some of the mesh's axes out of axis_names")
-    return experimental.shard_map(_portable(f), mesh, in_specs, out_specs, check_rep=check_vma, auto=auto)
+    axes = manual or frozenset(mesh.axis_names)
+    return calls.shard_map(_portable(f), mesh, in_specs, options["out_specs"], axes, options["check_vma"])
 
 
 def _portable(f: Callable[..., Any]) -> Callable[..., Any]:
@@ -124,10 +134,12 @@ def pvary(tree: Tree, axes: AxisNames) -> Tree:
 
 
 def _pvary(value: Value, axes: Axes) -> Value:
-    if vma.is_checking():
-        is_new, value = not axes & vma.axes_of(value), vma.pvary(value, axes)
-        return value if is_new else pvary_later(value, axes)
-    return pvary_later(value, axes) if not has_vma() or NOTES_UNCHECKED_PVARY else value
+    if not has_vma():
+        return pvary_later(value, axes)
+    if not vma.is_checking():
+        return value
+    with marking(Written()):
+        return pvary_later(vma.pvary(value, axes), axes) if axes & vma.axes_of(value) else vma.pvary(value, axes)
 
 
 def _bound_axes() -> tuple[tuple[Hashable, ...], set[Hashable]]:

@@ -17,7 +17,16 @@ from support import W, X, Y, mapped, python
 
 PACKAGE = pathlib.Path(jaxshim.__file__).parent
 SOURCES = sorted(PACKAGE.rglob("*.py"))
-LAYERS = [["_engine"], ["_jax"], ["_rules"], ["_rep", "_vma"], ["_api"], ["_probing"], ["patches"]]
+LAYERS = [
+    ["_engine"],
+    ["_jax"],
+    ["_rules"],
+    ["_hooks"],
+    ["_rep", "_vma"],
+    ["_api"],
+    ["_probing", "_audit"],
+    ["patches"],
+]
 
 
 def imported(path):

@@ -9,42 +9,42 @@ import signal
 import subprocess
 import sys
 import tempfile
-import textwrap
-from collections.abc import Iterable, Sequence
-from typing import TypedDict
+from collections.abc import Iterator, Sequence
 
+from jaxshim._audit.report import Place, Report
 from jaxshim._cli.run import command
 
-CAN_CHECK = "can-check"
 
-
-class Finding(TypedDict):
-    kind: str
-    message: str
-
-
-class Place(TypedDict):
-    file: str
-    line: int
-    check: bool
-    findings: list[Finding]
-
-
-def audit(program: Sequence[str], json_path: str | None) -> int:
+def audit(program: Sequence[str], json_path: str | None, accepted_paths: Sequence[str]) -> int:
     arguments, environment = command(program)
-    # A file that cannot be written should fail before a long run, and not after it.
+    # A file that cannot be read or written should fail before a long run, and not after it.
+    accepted = [place for path in accepted_paths for place in _read(path)]
     with (
-        open(json_path, "w") if json_path else contextlib.nullcontext() as output,
+        open(json_path, "a") if json_path else contextlib.nullcontext() as output,
         tempfile.TemporaryDirectory() as folder,
     ):
         status = _run(arguments, {**environment, "JAXSHIM_AUDIT": folder})
-        lines = [line for path in sorted(pathlib.Path(folder).iterdir()) for line in path.read_text().splitlines()]
-        places = merged(map(json.loads, lines))
+        report = Report.of(trial for path in sorted(pathlib.Path(folder).iterdir()) for trial in _trials(path))
+        report.accept(accepted)
         if output:
-            json.dump(places, output, indent=2)
-    print(report(places), file=sys.stderr)
-    has_problems = any(finding["kind"] != CAN_CHECK for place in places for finding in place["findings"])
-    return (128 - status if status < 0 else status) or int(has_problems)
+            if output.seekable() and output.tell():  # Only now, since it may be the accepted report itself.
+                output.truncate(0)
+            json.dump([place.as_json() for place in report.places], output, indent=2)
+    print(report, file=sys.stderr)
+    return (128 - status if status < 0 else status) or int(bool(report.problems))
+
+
+def _read(path: str) -> list[Place]:
+    try:
+        return list(map(Place.from_json, json.loads(pathlib.Path(path).read_text())))
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is not a report that --json wrote ({error})") from None
+
+
+def _trials(path: pathlib.Path) -> Iterator[tuple[str, Place]]:
+    """A trial is recorded once it is traced, and again if it has run."""
+    latest = {number: rest for number, *rest in map(json.loads, path.read_text().splitlines())}
+    return ((identity, Place.from_json(place)) for identity, place in latest.values())
 
 
 def _run(arguments: Sequence[str], environment: dict[str, str]) -> int:
@@ -57,24 +57,3 @@ def _run(arguments: Sequence[str], environment: dict[str, str]) -> int:
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
-
-
-def merged(traces: Iterable[Place]) -> list[Place]:
-    """One entry for each place. The check can go on there only if it can in every trace."""
-    places: dict[tuple[str, int], Place] = {}
-    for trace in traces:
-        place = places.setdefault((trace["file"], trace["line"]), {**trace, "findings": []})
-        place["check"] &= trace["check"]
-        findings = [*place["findings"], *(each for each in trace["findings"] if each not in place["findings"])]
-        place["findings"] = [each for each in findings if each["kind"] != CAN_CHECK] or findings
-    return [places[key] for key in sorted(places)]
-
-
-def report(places: Sequence[Place]) -> str:
-    lines = [f"jaxshim audit: {len(places)} place{'' if len(places) == 1 else 's'} traced a shard_map"]
-    for place in places:
-        state = "check on" if place["check"] else "check off"
-        lines.append(f"\n{place['file']}:{place['line']}: {state}{'' if place['findings'] else ', nothing found'}")
-        for finding in place["findings"]:
-            lines.append(f"  {finding['kind']}: {textwrap.indent(finding['message'], '    ').lstrip()}")
-    return "\n".join(lines)

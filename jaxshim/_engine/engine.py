@@ -31,12 +31,9 @@ class Status(NamedTuple):
 
 
 class Engine:
-    def __init__(self, patches: Iterable[Patch]) -> None:
-        found = {patch.name: patch for patch in patches}
-        # A patch that is gone was retired, so nothing needs it any more.
-        self.patches = {
-            name: patch._replace(needs=tuple(filter(found.__contains__, patch.needs))) for name, patch in found.items()
-        }
+    def __init__(self, patches: Iterable[Patch], check: Callable[[Patch], None] = lambda _: None) -> None:
+        """`check` raises if a patch cannot work with the packages as they are, whatever its edits find."""
+        self.patches, self._check = {patch.name: patch for patch in patches}, check
         self._lock = threading.RLock()
         self._versions: dict[str, str] = {}  # of the packages that have finished importing
         self._off: dict[str, str] = {}  # with the reason, as in _broken
@@ -177,9 +174,13 @@ class Engine:
         if self._state(name)[0] == "broken":
             return
         with contextlib.ExitStack() as undo:
-            self._apply_edits(name, undo, self.patches[name].edits)
+            self._apply_edits(name, undo, functools.partial(self._checked_edits, self.patches[name]))
             if name not in self._broken:
                 self._applied[name] = undo.pop_all()
+
+    def _checked_edits(self, patch: Patch) -> Iterable[Edit | WhenImported]:
+        self._check(patch)
+        return patch.edits()
 
     def _apply_edits(
         self, name: str, undo: contextlib.ExitStack, edits: Callable[[], Iterable[Edit | WhenImported]]
@@ -216,6 +217,8 @@ class Engine:
         if name in self._broken:
             return "broken", self._broken[name]
         for needed in patch.needs:
+            if needed not in self.patches:
+                return "broken", f"needs {needed}, which is no patch"
             state, _ = self._state(needed)
             if state in ("off", "broken"):
                 return state, f"needs {needed}, which is {state}"
@@ -236,7 +239,8 @@ class Engine:
         return names
 
     def _with_needs(self, names: Iterable[str]) -> set[str]:
-        return {each for name in names for each in (name, *self._with_needs(self.patches[name].needs))}
+        known = filter(self.patches.__contains__, names)
+        return {each for name in known for each in (name, *self._with_needs(self.patches[name].needs))}
 
 
 def _hide_frames() -> None:

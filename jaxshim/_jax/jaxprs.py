@@ -57,15 +57,6 @@ def like(original: Jaxpr, jaxpr: Jaxpr) -> Jaxpr:
     return closed(jaxpr, constants) if constants or opened(original) is not original else jaxpr
 
 
-def primitive_of(eqn: JaxprEqn) -> Primitive:
-    return unwrapped(eqn.primitive)
-
-
-def unwrapped(primitive: Primitive) -> Primitive:
-    """From JAX 0.12, a call that waits to be transposed has a primitive that wraps the usual one."""
-    return primitive.prim if type(primitive) is jx.VJPNode else primitive
-
-
 def operation_in(params: Params) -> Any:
     """The instance that describes a hijax operation, if this is one."""
     operation = params.get("_prim") or params.get("prim")
@@ -105,22 +96,9 @@ def within(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
         yield from equations(jaxpr)
 
 
-def called(primitive: Primitive, count: int, params: Params) -> str | None:
-    """The parameter that holds a jaxpr to be called on the `count` operands."""
-    if primitive is jx.reduce_p or primitive is jx.reduce_window_p or primitive is jx.run_state_p and count:
-        return None
-    for key, value in params.items():
-        if is_jaxpr(value) and len(opened(value).invars) == count:
-            return key
-    return None
-
-
-def scan_counts(params: Params) -> tuple[int, int]:
-    """How many of a scan's operands are constants, and how many are carries."""
-    if "ft_in" in params:  # from JAX 0.11
-        constants, carries, _ = params["ft_in"].unpack()
-        return len(constants), len(carries)
-    return params["num_consts"], params["num_carry"]
+def unary_eqn(primitive: Primitive, params: Params, operand: Atom, result: Atom, beside: JaxprEqn) -> JaxprEqn:
+    """A new equation with the line and the settings of another."""
+    return beside.replace(primitive=primitive, params=params, invars=[operand], outvars=[result], effects=frozenset())
 
 
 def is_array(aval: AbstractValue | None) -> bool:
@@ -133,6 +111,11 @@ def is_ref(aval: AbstractValue) -> bool:
 
 def is_differentiable(aval: AbstractValue) -> bool:
     return is_array(aval) and _is_inexact(aval.dtype)
+
+
+def holds_floats(aval: AbstractValue) -> bool:
+    """An array of them, or a ref to one."""
+    return is_differentiable(getattr(aval, "inner_aval", aval))
 
 
 @functools.cache
@@ -178,20 +161,28 @@ def trace(
     return closed(jaxpr, constants)
 
 
-def closure_converted(function: Callable[[], Result], change: Callable[[Value], Value] = lambda x: x) -> Result:
+def with_abstract_leaves(function: Callable[..., Any], args: Sequence[Any], kwargs: Params) -> Jaxpr:
+    """The jaxpr of a user's function. Arrays and floats are traced, and other leaves stay as they are."""
+    leaves, tree = jax.tree_util.tree_flatten((args, kwargs))
+    is_traced = lambda leaf: hasattr(leaf, "dtype") and hasattr(leaf, "shape") or isinstance(leaf, float)
+
+    def flat(*tracers: Value) -> list[Value]:
+        given = iter(tracers)
+        args, kwargs = tree.unflatten([next(given) if is_traced(leaf) else leaf for leaf in leaves])
+        return [x for x in jax.tree_util.tree_leaves(function(*args, **kwargs)) if isinstance(x, jx.Tracer)]
+
+    return jax.make_jaxpr(flat)(*filter(is_traced, leaves))
+
+
+def closure_converted(
+    function: Callable[[], Sequence[Value]], change: Callable[[Value], Value] = lambda x: x
+) -> list[Value]:
     """Trace and then evaluate, which makes operands of all that an inner body closes over."""
-    trees = []
-
-    def flat() -> list[Value]:
-        leaves, tree = jax.tree_util.tree_flatten(function())
-        trees.append(tree)
-        return leaves
-
-    jaxpr = trace(flat)
-    return trees[0].unflatten(jx.eval_jaxpr(jaxpr.jaxpr, list(map(change, jaxpr.consts))))
+    jaxpr = trace(function)
+    return jx.eval_jaxpr(jaxpr.jaxpr, list(map(change, jaxpr.consts)))
 
 
-def around(function: WrappedFun, wrapper: Callable[..., Any]) -> WrappedFun:
+def transformed(function: WrappedFun, wrapper: Callable[..., Any]) -> WrappedFun:
     """Wrap a WrappedFun. `wrapper` gets it as a plain function, and then its arguments."""
     if is_at_least("0.4.36"):
         return jx.transformation(wrapper)(function)
@@ -223,7 +214,7 @@ def evaluate(eqn: JaxprEqn, operands: Sequence[Value]) -> list[Value]:
         return bind(eqn.primitive, [*functions, *operands], params)
 
 
-class Scope(dict["Atom", Value]):
+class Environment(dict["Atom", Value]):
     """The values of a jaxpr's variables, while it is evaluated one equation at a time."""
 
     def __init__(self, jaxpr: Jaxpr, args: Iterable[Value]) -> None:
@@ -240,7 +231,7 @@ class Scope(dict["Atom", Value]):
 def interpret(
     jaxpr: Jaxpr, args: Iterable[Value], how: Callable[[JaxprEqn, list[Value]], Iterable[Value]]
 ) -> list[Value]:
-    scope = Scope(jaxpr, args)
+    values = Environment(jaxpr, args)
     for eqn in opened(jaxpr).eqns:
-        scope.run(eqn, how)
-    return scope.read(opened(jaxpr).outvars)
+        values.run(eqn, how)
+    return values.read(opened(jaxpr).outvars)

@@ -2,19 +2,18 @@
 
 They ride in the name stack, the one part of an equation that every transformation of JAX passes on. They
 are told by their class, so no scope of a user's can pass for one, and they add nothing to any name.
+A mark never holds a variable, since JAX makes new ones whenever it evaluates a jaxpr. That is what notes are for.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, TypeVar
 
 from jaxshim._jax.names import jx
 
 if TYPE_CHECKING:
     from jax._src.core import JaxprEqn
-    from jax._src.source_info_util import SourceInfo
 
 
 class Mark:
@@ -24,14 +23,22 @@ class Mark:
         return names
 
 
-Kind = TypeVar("Kind", bound=Mark)
+class Flag(Mark):
+    """A mark that says nothing but that it is there."""
+
+    def __eq__(self, other: object) -> bool:
+        return type(self) is type(other)
+
+    def __hash__(self) -> int:
+        return hash(type(self))
 
 
-@contextlib.contextmanager
-def marking(mark: Mark) -> Iterator[None]:
+MarkType = TypeVar("MarkType", bound=Mark)
+
+
+def marking(mark: Mark) -> contextlib.AbstractContextManager[object]:
     """Mark every equation that is bound in the block."""
-    with jx.set_name_stack(jx.current_name_stack() + jx.NameStack((mark,))):
-        yield
+    return jx.set_name_stack(jx.NameStack((*jx.current_name_stack().stack, mark)))
 
 
 def marked(eqn: JaxprEqn, mark: Mark) -> JaxprEqn:
@@ -39,27 +46,11 @@ def marked(eqn: JaxprEqn, mark: Mark) -> JaxprEqn:
     return eqn.replace(source_info=eqn.source_info.replace(name_stack=stack))
 
 
-def remarked(eqn: JaxprEqn, old: Mark, new: Mark) -> JaxprEqn:
-    stack = jx.NameStack(tuple(new if each is old else each for each in eqn.source_info.name_stack.stack))
-    return eqn.replace(source_info=eqn.source_info.replace(name_stack=stack))
-
-
-def marks_on(eqn: JaxprEqn, kind: type[Kind]) -> list[Kind]:
+def marks_on(eqn: JaxprEqn, *kinds: type[MarkType]) -> list[MarkType]:
     """Outermost first."""
-    return [each for each in eqn.source_info.name_stack.stack if isinstance(each, kind)]
+    return [each for each in eqn.source_info.name_stack.stack if isinstance(each, kinds)]
 
 
-def current_marks(kind: type[Kind]) -> list[Kind]:
+def current_marks(*kinds: type[MarkType]) -> list[MarkType]:
     """Those of the equation that JAX is evaluating or transposing, and of the blocks around it."""
-    return [each for each in jx.current_name_stack().stack if isinstance(each, kind)]
-
-
-def line_of(source: SourceInfo) -> str:
-    """The user's line as "file.py:LINE", or nothing. It serves messages alone."""
-    place = jx.summarize(source).rpartition(" (")[0]
-    file = place.rpartition(":")[0]  # Newer releases add a column.
-    return file if file.rpartition(":")[2].isdigit() else place
-
-
-def current_line() -> str:
-    return line_of(jx.current_source())
+    return [each for each in jx.current_name_stack().stack if isinstance(each, kinds)]

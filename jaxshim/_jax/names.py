@@ -1,4 +1,4 @@
-"""JAX's private names. A patch lists the tables that it reads, so a missing name makes it `broken`.
+"""JAX's private names. A missing one makes the patches that use it `broken`, and no others.
 
 A home is written "module:attribute", under `jax._src` unless it names its package. It may hold from a
 release ("0.6-"), up to one ("-0.6") or between two. Several homes are tried in order, and a name that has
@@ -10,6 +10,7 @@ from __future__ import annotations
 from typing import Any
 
 from jaxshim._engine.edits import Undo, find
+from jaxshim._engine.errors import TargetError
 from jaxshim._jax.releases import is_at_least
 
 
@@ -24,13 +25,21 @@ class Names:
     """A table of names. As an edit it changes nothing, but fails unless all of them are there."""
 
     def __init__(self, **homes: str) -> None:
-        self._homes, self._is_whole = homes, False
+        self._homes = homes
 
     def __call__(self) -> Undo:
-        for name in () if self._is_whole else self._homes:
-            self._find(name)
-        self._is_whole = True
+        for name in self._homes:
+            getattr(self, name)
         return lambda: None
+
+    def missing(self) -> dict[str, TargetError]:
+        errors = {}
+        for name in self._homes.keys() - vars(self).keys():
+            try:
+                getattr(self, name)
+            except TargetError as error:
+                errors[name] = error
+        return errors
 
     def __getattr__(self, name: str) -> Any:
         if name not in self._homes:
@@ -64,16 +73,22 @@ jx = Names(
     eval_jaxpr="core:eval_jaxpr",
     dce_jaxpr="interpreters.partial_eval:dce_jaxpr",
     gensym="core:gensym",
-    new_jaxpr_eqn="core:new_jaxpr_eqn",
+    valid_jaxtype="core:valid_jaxtype",
     typeof="core:get_aval -0.6, core:typeof",
     raise_to_shaped="core:raise_to_shaped -0.6",
     issubdtype="dtypes:issubdtype",
     weakref_lru_cache="util:weakref_lru_cache",
     # Effects
+    Effect="effects:Effect",
+    in_control_flow="effects:control_flow_allowed_effects",
+    in_checkpoint="effects:remat_allowed_effects",
+    in_custom_derivatives="effects:custom_derivatives_allowed_effects",
+    in_lowering="effects:lowerable_effects",
     NamedAxisEffect="core:NamedAxisEffect",
     DebugEffect="debugging:DebugEffect",
     OrderedDebugEffect="debugging:OrderedDebugEffect",
     RefEffect="state.types:RefEffect",
+    ReadEffect="state.types:ReadEffect",
     NewRefEffect="core:InternalMutableArrayEffect 0.4.27-",
     # Tracing
     DynamicJaxprTrace="interpreters.partial_eval:DynamicJaxprTrace",
@@ -82,13 +97,16 @@ jx = Names(
     checkpoint_rules="interpreters.partial_eval:partial_eval_jaxpr_custom_rules",
     JVPTracer="interpreters.ad:JVPTracer",
     LinearizeTracer="interpreters.ad:LinearizeTracer 0.4.36-",
+    BatchTrace="interpreters.batching:BatchTrace",
     BatchTracer="interpreters.batching:BatchTracer",
     ShardMapTrace="shard_map:ShardMapTrace",
     ShardMapTracer="shard_map:ShardMapTracer",
     RewriteTracer="shard_map:RewriteTracer -0.6",
     trace_ctx="core:trace_ctx 0.4.36-",
+    set_current_trace="core:set_current_trace 0.4.36-",
     thread_local_state="core:thread_local_state -0.4.36",
     get_axis_env="core:get_axis_env 0.4.36-",
+    extend_axis_env="core:extend_axis_env_nd",
     no_axis_name="core:no_axis_name",
     trace_to_jaxpr_dynamic="interpreters.partial_eval:trace_to_jaxpr_dynamic",
     debug_info="api_util:debug_info 0.5.1-",
@@ -100,7 +118,7 @@ jx = Names(
     current_name_stack="source_info_util:current_name_stack",
     set_name_stack="source_info_util:set_name_stack",
     NameStack="source_info_util:NameStack",
-    summarize="source_info_util:summarize",
+    is_user_filename="source_info_util:is_user_filename",
     user_context="source_info_util:user_context",
     # Derivatives
     Zero="ad_util:Zero",
@@ -116,6 +134,8 @@ jx = Names(
     fancy_transposes="interpreters.ad:fancy_transposes 0.7.1-",
     batchers="interpreters.batching:primitive_batchers",
     register_lowering="interpreters.mlir:register_lowering",
+    lowerings="interpreters.mlir:_lowerings",
+    lowerings_by_platform="interpreters.mlir:_platform_specific_lowerings",
     lower_fun="interpreters.mlir:lower_fun",
     # shard_map
     shard_map_p="shard_map:shard_map_p",
@@ -197,15 +217,3 @@ jx = Names(
     add_any_p="ad_util:add_any_p",
 )
 """The names that the shared code uses."""
-
-watched = Names(
-    psum="lax.parallel:psum",
-    tree_util="lax.parallel:tree_util",
-    extend_axis_env="core:extend_axis_env_nd",
-    Effect="effects:Effect",
-    in_control_flow="effects:control_flow_allowed_effects",
-    in_checkpoint="effects:remat_allowed_effects",
-    in_custom_derivatives="effects:custom_derivatives_allowed_effects",
-    in_lowering="effects:lowerable_effects",
-)
-"""Those that `uneven` needs besides."""

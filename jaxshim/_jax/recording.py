@@ -1,36 +1,34 @@
 """The equations that a piece of Python has just bound, read without running it again.
 
-While JAX stages, they are in its own frame. An eager shard_map keeps none, so they are noted as they run.
+While JAX stages, they are in its own frame. An eager shard_map keeps none, so they are kept as they run.
+Those that wait to be transposed hang from their results, as recipes.
 """
 
 from __future__ import annotations
 
-import contextvars
-import dataclasses
+import contextlib
+import itertools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from jaxshim._engine.edits import Edit, shared, wrap
-from jaxshim._jax.context import setting
-from jaxshim._jax.jaxprs import Axes, Params, Value, is_variable, type_of
-from jaxshim._jax.names import jx, target
+from jaxshim._jax.jaxprs import Params, Value, is_ref, is_variable, type_of
+from jaxshim._jax.modes import EAGER_FRAME
+from jaxshim._jax.names import jx
 from jaxshim._jax.releases import is_at_least
 
 if TYPE_CHECKING:
     from jax._src.core import AbstractValue, Atom, JaxprEqn, Primitive, Trace
     from jax._src.source_info_util import SourceInfo
-    from jax.sharding import Mesh, PartitionSpec
 
 
-@dataclasses.dataclass(eq=False)
-class _Variable:
-    aval: AbstractValue
-    is_typed: bool = True
-    """Until a tracer is seen that holds it, its type is that of the bare array."""
+class Variable:
+    def __init__(self, aval: AbstractValue, is_typed: bool = True) -> None:
+        """Until a tracer is seen that holds it, its type is that of the bare array."""
+        self.aval, self.is_typed = aval, is_typed
 
 
-class _Equation(NamedTuple):
+class Equation(NamedTuple):
     primitive: Primitive
     params: Params
     invars: Sequence[Atom]
@@ -39,86 +37,47 @@ class _Equation(NamedTuple):
     source_info: SourceInfo
 
 
-class _EagerFrame:
-    def __init__(self) -> None:
-        self.eqns: list[_Equation] = []
-        self._variables: dict[int, tuple[Callable[[], Value], _Variable]] = {}
+class Recorded(NamedTuple):
+    """It reads like a jaxpr, but may use variables that it does not define."""
 
-    def variable(self, tracer: Value) -> _Variable:
+    invars: Sequence[Atom]
+    eqns: Sequence[JaxprEqn]
+    outvars: Sequence[Atom]
+    constvars: Sequence[Atom] = ()
+
+
+class EagerFrame:
+    def __init__(self) -> None:
+        self.eqns: list[Equation] = []
+        self._variables: dict[int, tuple[Callable[[], Value], Variable]] = {}
+
+    def variable(self, tracer: Value) -> Variable:
         """Tracers are made anew around each call, so a variable goes by the array that they hold."""
-        variable = self._find(tracer.val) or self.define(tracer.val, _Variable(type_of(tracer)))
+        variable = self._find(tracer.val) or self.define(tracer.val, Variable(type_of(tracer)))
         if not variable.is_typed:
             variable.aval, variable.is_typed = type_of(tracer), True
         return variable
 
-    def of_array(self, array: Value) -> _Variable:
-        return self._find(array) or self.define(array, _Variable(type_of(array), is_typed=False))
+    def atom(self, value: Value) -> Atom:
+        return self.variable(value) if isinstance(value, jx.ShardMapTracer) else _constant(value)
 
-    def _find(self, array: Value) -> _Variable | None:
+    def of_array(self, array: Value) -> Variable:
+        return self._find(array) or self.define(array, Variable(type_of(array), is_typed=False))
+
+    def _find(self, array: Value) -> Variable | None:
         held, variable = self._variables.get(id(array), (lambda: None, None))
         return variable if held() is array else None
 
-    def define(self, array: Value, variable: _Variable) -> _Variable:
+    def define(self, array: Value, variable: Variable) -> Variable:
         held = weakref.ref(array) if type(array).__weakrefoffset__ else lambda: array
         self._variables[id(array)] = held, variable
         return variable
 
 
-NESTED_MOVES = ("jax._src.shard_map:_unmatch_spec2", "jax._src.shard_map:_match_spec2")
-
-_eager: contextvars.ContextVar[_EagerFrame | None] = contextvars.ContextVar("eager", default=None)
-
-
-def _run_eagerly(wrapped: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with setting(_eager, _EagerFrame()):
-        return wrapped(*args, **kwargs)
-
-
-BEFORE_RUNNING: dict[str, Callable[[JaxprEqn], None]] = {}
-"""Each is shown an equation of an eager body once it is noted, and may refuse to let it run."""
-
-
-def _note(
-    wrapped: Callable[..., Any], primitive: Primitive, operands: Any, params: Params, /, *args: Any, **kw: Any
-) -> Any:
-    frame = _eager.get()
-    if frame is None or "abstract_eval" not in vars(primitive):
-        return wrapped(primitive, operands, params, *args, **kw)
-    inputs = [frame.variable(x) if isinstance(x, jx.ShardMapTracer) else jx.Literal(*_constant(x)) for x in operands]
-    avals, effects = primitive.abstract_eval(*[each.aval for each in inputs], **params)
-    listed = lambda results: results if primitive.multiple_results else [results]
-    eqn = _Equation(primitive, params, inputs, list(map(_Variable, listed(avals))), effects, jx.current_source())
-    frame.eqns.append(eqn)
-    for guard in BEFORE_RUNNING.values():
-        guard(eqn)
-    results = wrapped(primitive, operands, params, *args, **kw)
-    for result, variable in zip(listed(results), eqn.outvars):
-        frame.define(result.val, variable)
-    return results
-
-
-def _note_move(wrapped: Callable[..., Value], mesh: Mesh, prev_manual: Axes, spec: PartitionSpec, x: Value) -> Value:
-    """A value goes into or out of a nested body as a new array, with no primitive bound."""
-    moved = wrapped(mesh, prev_manual, spec, x)
-    if (frame := _eager.get()) and moved is not x:
-        frame.eqns.append(
-            _Equation(jx.name_p, {}, [frame.of_array(x)], [frame.of_array(moved)], (), jx.current_source())
-        )
-    return moved
-
-
-def _constant(value: Value) -> tuple[Value, AbstractValue]:
+def _constant(value: Value) -> Atom:
     aval = type_of(value)
-    return None if getattr(aval, "shape", ()) else value, aval
-
-
-@shared
-def eager_notes() -> list[Edit]:
-    return [
-        wrap("jax._src.core:EvalTrace.process_shard_map", _run_eagerly),
-        wrap(target("shard_map:ShardMapTrace.process_primitive"), _note),
-        *(wrap(move, _note_move) for move in NESTED_MOVES if is_at_least("0.7")),
-    ]
+    is_scalar = not isinstance(value, jx.Tracer) and getattr(aval, "shape", None) == () and not is_ref(aval)
+    return jx.Literal(value, aval) if is_scalar else Variable(aval)
 
 
 def beneath(value: Value) -> Value:
@@ -130,58 +89,91 @@ def beneath(value: Value) -> Value:
     return value.pval.get_known() if isinstance(value, jx.JaxprTracer) and value.is_known() else value
 
 
+def lowest(value: Value) -> Value:
+    while (lower := beneath(value)) is not value:
+        value = lower
+    return value
+
+
 class Recording:
     """What is bound from now on, beneath all transformations."""
 
     def __init__(self, trace: Trace | None = None) -> None:
         """While a trace processes a primitive none is current, so it must be given."""
-        self._frame, self.is_direct = _current_frame(trace)
+        self._frame, self._trace = _current_frame(trace)
+        self.is_direct = self._trace is not None and self._trace is jx.trace_ctx.trace
         """Whether no transformation lies in between."""
-        self.is_eager = isinstance(self._frame, _EagerFrame)
+        self.is_eager = isinstance(self._frame, EagerFrame)
         self._start = len(self._entries())
 
     def is_current(self) -> bool:
         """Whether what is bound now lands here, and not in an inner jaxpr."""
         return _current_frame(None)[0] is self._frame
 
-    def equations(self) -> list[JaxprEqn]:
+    def outline(self) -> list[JaxprEqn]:
+        """The equations, perhaps without their operands. That costs less to read."""
         entries = self._entries()[self._start :]
+        if entries and callable(entries[0]) or entries and callable(entries[-1]):
+            return list(filter(None, (entry() if callable(entry) else entry for entry in entries)))
+        return entries
+
+    def jaxpr(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> Recorded:
+        atoms: dict[int, Atom] = {}
+        eqns = self._equations()
+
+        def atom(value: Value) -> Atom:
+            if (lower := self.lowered(value)) is not None and (found := self._atom(lower)) is not None:
+                return found
+            value = lowest(value)
+            if id(value) not in atoms:
+                atoms[id(value)] = _constant(value)
+            return atoms[id(value)]
+
+        invars = [each if is_variable(each) else Variable(each.aval) for each in map(atom, inputs)]
+        for recipe in _recipes(outputs, set(atoms)):
+            operands = [atom(_given(tracer)) for tracer in recipe.in_tracers]
+            results = [Variable(aval) for aval in recipe.out_avals]
+            atoms.update((id(held()), variable) for held, variable in zip(recipe.out_tracer_refs, results))
+            eqns.append(
+                Equation(recipe.primitive, recipe.params, operands, results, recipe.effects, recipe.source_info)
+            )
+        return Recorded(invars, eqns, [atom(_given(value)) for value in outputs])
+
+    def lowered(self, value: Value) -> Value | None:
+        """The value as this frame knows it. None for a tracer that no equation here has read or made."""
+        while self._atom(value) is None and (lower := beneath(value)) is not value:
+            value = lower
+        return None if isinstance(value, jx.Tracer) and self._atom(value) is None else value
+
+    def append(self, primitive: Primitive, operands: Sequence[Value], params: Params) -> None:
+        """Add an equation that has no results, on values that this frame knows."""
+        if self.is_eager:
+            atoms = list(map(self._frame.atom, operands))
+            self._frame.eqns.append(Equation(primitive, params, atoms, [], (), jx.current_source()))
+        elif self._frame is not None:
+            with jx.set_current_trace(self._trace) if self._trace else contextlib.nullcontext():
+                jx.Primitive.bind(primitive, *operands, **params)
+
+    def _equations(self) -> list[JaxprEqn]:
+        entries = self.outline()
         if self.is_eager or not entries:
             return entries
         if not is_at_least("0.7"):  # Scalars become literals only once the jaxpr is built.
-            is_scalar = lambda variable, value: (
-                not isinstance(value, jx.Tracer) and getattr(variable.aval, "shape", None) == ()
-            )
-            literals = {v: jx.Literal(x, v.aval) for v, x in self._frame.constvar_to_val.items() if is_scalar(v, x)}
-            inline = lambda atom: literals.get(atom, atom) if is_variable(atom) else atom
-            return [eqn.replace(invars=list(map(inline, eqn.invars))) for eqn in entries]
-        alive = filter(None, (entry() if callable(entry) else entry for entry in entries))
+            constants = {v: _constant(x) for v, x in self._frame.constvar_to_val.items()}
+            literals = {id(v): atom for v, atom in constants.items() if not is_variable(atom)}
+            return [eqn.replace(invars=[literals.get(id(atom), atom) for atom in eqn.invars]) for eqn in entries]
         return [
-            _Equation(e.primitive, e.params, [x.val for x in e.in_tracers], e.outvars, e.effects, e.source_info)
+            Equation(e.primitive, e.params, [x.val for x in e.in_tracers], e.outvars, e.effects, e.source_info)
             if hasattr(e, "in_tracers")
             else e
-            for e in alive
+            for e in entries
         ]
 
-    def atom(self, value: Value) -> Atom | None:
-        """A value's variable or literal. None stands for one that no equation here has read or made."""
-        while self._frame is not None:
-            if self.is_eager and isinstance(value, jx.ShardMapTracer):
-                return self._frame.variable(value)
-            if not self.is_eager and (atom := self._staged(value)) is not None:
-                return atom
-            if (lower := beneath(value)) is value:
-                break
-            value = lower
-        return None
-
-    def is_hidden(self, value: Value) -> bool:
-        """Whether a value's equations are out of sight, as when it waits to be transposed."""
-        while (lower := beneath(value)) is not value:
-            value = lower
-        return self._frame is None or isinstance(value, jx.JaxprTracer)
-
-    def _staged(self, value: Value) -> Atom | None:
+    def _atom(self, value: Value) -> Atom | None:
+        if self._frame is None:
+            return None
+        if self.is_eager:
+            return self._frame.variable(value) if isinstance(value, jx.ShardMapTracer) else None
         tracer = self._frame.constid_to_tracer.get(id(value), value)
         if not isinstance(tracer, jx.DynamicJaxprTracer):
             return None
@@ -195,22 +187,45 @@ class Recording:
         return self._frame.eqns if self.is_eager or not is_at_least("0.7") else self._frame.tracing_eqns
 
 
+def _given(value: Value) -> Value:
+    """A constant that a linear equation reads is wrapped in a tracer of its own."""
+    recipe = getattr(lowest(value), "recipe", None) if isinstance(lowest(value), jx.JaxprTracer) else None
+    return recipe.val if hasattr(recipe, "val") else value
+
+
+def _recipes(outputs: Sequence[Value], inputs: set[int]) -> list[Any]:
+    """Those that lead from the inputs to the outputs, each after the ones that it needs."""
+    ordered, seen = [], set[int]()
+    pending = [(False, value) for value in outputs]
+    while pending:
+        is_ready, each = pending.pop()
+        if is_ready:
+            ordered.append(each)
+            continue
+        tracer = lowest(each)
+        recipe = tracer.recipe if isinstance(tracer, jx.JaxprTracer) and id(tracer) not in inputs else None
+        if hasattr(recipe, "in_tracers") and id(recipe) not in seen:
+            seen.add(id(recipe))
+            pending += [(True, recipe), *zip(itertools.repeat(False), recipe.in_tracers)]  # type: ignore[union-attr]
+    return ordered
+
+
 def is_staging() -> bool:
     """Whether what is bound now lands in a jaxpr, and does not run."""
     frame, _ = _current_frame(None)
-    return frame is not None and not isinstance(frame, _EagerFrame)
+    return frame is not None and not isinstance(frame, EagerFrame)
 
 
-def _current_frame(trace: Trace | None) -> tuple[Any, bool]:
+def _current_frame(trace: Trace | None) -> tuple[Any, Trace | None]:
+    """Also the trace that it belongs to, from JAX 0.4.36."""
     if jx.trace_ctx is None:
         for main in reversed(jx.thread_local_state.trace_state.trace_stack.stack):
             if main.trace_type is jx.DynamicJaxprTrace:
-                return main.jaxpr_stack[-1], False
+                return main.jaxpr_stack[-1], None
             if main.trace_type is jx.ShardMapTrace:
-                return _eager.get(), False
-        return None, False
+                return EAGER_FRAME.get(), None
+        return None, None
     trace = trace or jx.trace_ctx.trace
     while trace is not None and not isinstance(trace, (jx.DynamicJaxprTrace, jx.ShardMapTrace)):
         trace = getattr(trace, "parent_trace", None)
-    frame = _eager.get() if isinstance(trace, jx.ShardMapTrace) else getattr(trace, "frame", None)
-    return frame, trace is jx.trace_ctx.trace
+    return EAGER_FRAME.get() if isinstance(trace, jx.ShardMapTrace) else getattr(trace, "frame", None), trace

@@ -77,6 +77,14 @@ def with_varying(aval: AbstractValue, axes: Axes) -> AbstractValue:
     return aval.update(sharding=sharding, vma=axes)
 
 
+def without_unreduced(aval: AbstractValue, axes: Axes) -> AbstractValue:
+    left = reduced_and_unreduced(aval)[1] - axes
+    if hasattr(aval, "mat"):
+        kind = {"unreduced_kind": None} if not left and hasattr(aval.mat, "unreduced_kind") else {}
+        return aval.update(manual_axis_type=aval.mat.update(unreduced=left, **kind))
+    return aval.update(sharding=aval.sharding.update(spec=aval.sharding.spec.update(unreduced=left)))
+
+
 def widened(aval: AbstractValue, axes: Axes) -> AbstractValue:
     return with_varying(aval, varying(aval) | axes) if axes else aval
 

@@ -5,18 +5,17 @@ Code after a call is typed from the function alone, so a rule's results must var
 
 from __future__ import annotations
 
-import contextvars
 import types
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from jaxshim._jax.jaxprs import Axes, Value, equations
+from jaxshim._jax.jaxprs import Axes, Value
 from jaxshim._jax.names import Names, jx
 from jaxshim._jax.recording import Recording
 from jaxshim._rep.rewriting import pvary, replicated, varying
 from jaxshim._rules.backward import Forward
+from jaxshim._rules.contents import contents
 from jaxshim._rules.control_flow import Types
-from jaxshim._rules.graph import Graph
 from jaxshim._rules.variance import Sense, Variance
 
 if TYPE_CHECKING:
@@ -25,9 +24,6 @@ if TYPE_CHECKING:
     from jax.sharding import Mesh
 
 names = Names(transformation="linear_util:transformation")
-
-OWN_TYPES: contextvars.ContextVar[Mapping[int, Forward]] = contextvars.ContextVar("own_types", default={})  # noqa: B039
-"""While a varying branch is rewritten: the types that each custom_vjp in it had, by the identity of its rule."""
 
 
 def after(
@@ -72,25 +68,19 @@ def promising(mesh: Mesh, function: WrappedFun) -> tuple[WrappedFun, list[Axes]]
     return after(function, note), promised
 
 
-def _variance(mesh: Mesh, jaxpr: Jaxpr, inputs: Sequence[Axes]) -> Variance:
-    graph = Graph.of(jaxpr)
-    return Variance(graph, dict(zip(graph.top.inputs, inputs)), mesh.shape, typed=False)
-
-
 def typed_results(mesh: Mesh, jaxpr: Jaxpr, inputs: Sequence[Axes]) -> list[Axes]:
-    variance = _variance(mesh, jaxpr, inputs)
-    return [variance.axes(node, Sense.TYPED) for node in variance.graph.top.outputs]
+    return Variance(jaxpr, inputs, mesh.shape, is_typed=False).output_axes(Sense.TYPED)
 
 
 def types_in(mesh: Mesh, jaxpr: Jaxpr, inputs: Sequence[Axes]) -> Iterator[tuple[int, Forward]]:
-    """The entries of OWN_TYPES for a branch."""
-    if any(eqn.primitive is jx.custom_vjp_call_p for eqn in equations(jaxpr)):
-        variance = _variance(mesh, jaxpr, inputs)
-        typed = lambda nodes: [variance.axes(node, Sense.TYPED) for node in nodes]
-        for step in variance.graph.steps:
-            if step.primitive is jx.custom_vjp_call_p:
-                operands = step.operands[step.eqn.params["num_consts"] :]
-                yield id(step.eqn.params["bwd"]), Forward(None, typed(operands), typed(step.results))
+    """The entries of BRANCH_RULES for a branch."""
+    if "custom_vjp_call_jaxpr" in contents(jaxpr).names:
+        variance = Variance(jaxpr, inputs, mesh.shape, is_typed=False)
+        for frame in variance.top.frames():
+            for eqn in (eqn for eqn in frame.eqns if eqn.primitive is jx.custom_vjp_call_p):
+                atoms = eqn.invars[eqn.params["num_consts"] :], eqn.outvars
+                types = [[variance.axes(frame, atom, Sense.TYPED) for atom in each] for each in atoms]
+                yield id(eqn.params["bwd"]), Forward(None, *types)
 
 
 def binding(primitive: Primitive, symbolic_zeros: bool) -> Any:

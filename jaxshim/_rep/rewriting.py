@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, Optional
 
 from jaxshim._engine.edits import Edit, entry
 from jaxshim._jax.jaxprs import NO_AXES, Axes, Value, as_axes, bind, cached_per_jaxpr, equations, in_order, is_array
-from jaxshim._jax.marks import Mark
+from jaxshim._jax.marks import Flag
 from jaxshim._jax.names import Names, jx
-from jaxshim._rules import primitives
+from jaxshim._jax.origins import name_of
 from jaxshim._rules.control_flow import Rule, Types
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ Rep = Optional[set[Hashable]]
 """The axes along which a value is replicated. JAX writes None for a constant."""
 
 
-class Rewritten(Mark):
+class Rewritten(Flag):
     """On a reduction in a body that `check_rep` has rewritten, where a replicated value has a whole cotangent."""
 
 
@@ -81,13 +81,12 @@ def _results(jaxpr: Jaxpr, mesh: Mesh, inputs: Types, rewrite: bool) -> Types:
 def _needs_rewrite(jaxpr: Jaxpr) -> bool:
     """Check rules cannot see effects, and those that a library registered may insist on each pbroadcast."""
     return any(
-        not primitives.is_from_jax(eqn.primitive) if eqn.primitive in jx.check_rules else eqn.effects
-        for eqn in equations(jaxpr)
+        not name_of(eqn.primitive) if eqn.primitive in jx.check_rules else eqn.effects for eqn in equations(jaxpr)
     )
 
 
 def rules(primitive: Primitive, check: Callable[..., Any], rewrite: Callable[..., Any]) -> list[Edit]:
-    return [jx, rep, entry(jx.check_rules, primitive, check), entry(jx.rewrite_rules, primitive, rewrite)]
+    return [rep, entry(jx.check_rules, primitive, check), entry(jx.rewrite_rules, primitive, rewrite)]
 
 
 def check_reduction(mesh: Mesh, /, *reps: set[Hashable], axes: Any, axis_index_groups: Any) -> list[set[Hashable]]:

@@ -12,24 +12,31 @@ once where it meets shares, so the first device alone takes it. In
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from jaxshim._jax import vma
-from jaxshim._jax.jaxprs import NO_AXES, Axes, Value, evaluate, is_differentiable, trace, union
-from jaxshim._jax.marks import Mark, current_line, line_of
-from jaxshim._jax.names import jx
+from jaxshim._jax.holders import Kind, holder_of
+from jaxshim._jax.jaxprs import NO_AXES, Axes, Value, is_variable, opened, union
+from jaxshim._jax.lines import current_line, line_of
+from jaxshim._jax.marks import Mark, marks_on
+from jaxshim._jax.origins import name_of
 from jaxshim._jax.recording import Recording
-from jaxshim._jax.releases import jax, np
+from jaxshim._jax.releases import np
 from jaxshim._rules import primitives
+from jaxshim._rules.contents import contents_of
+from jaxshim._rules.flow import Frame, Reach
 from jaxshim._rules.gradients import Gradient, Sum
-from jaxshim._rules.graph import Graph, Kind, Node, Step, reached
-from jaxshim._rules.linearity import carries_floats, nonlinear_step, nonzero, origin, scalar_at
+from jaxshim._rules.linearity import DEPENDS, OFFSET, Linearity, first_nonlinear
+from jaxshim._rules.refusals import for_this_check, refusal
 from jaxshim._rules.variance import Sense, Variance
 
 if TYPE_CHECKING:
-    from jax._src.core import AbstractValue, Jaxpr, JaxprEqn, Primitive
+    from jax._src.core import AbstractValue, Atom, Jaxpr, JaxprEqn, Primitive
+
+Leaf = tuple[Frame, "JaxprEqn"]
 
 
 @dataclasses.dataclass(eq=False)
@@ -39,10 +46,14 @@ class Forward(Mark):
     primitive: Primitive | None = None
     operands: Sequence[Axes] = ()
     results: Sequence[Axes] = ()
-    summed: Sequence[Axes] = ()
-    """For each result, the axes along which the function reduces to make it."""
-    implicit: Axes = NO_AXES
+    exchanged: Sequence[Axes] = ()
+    """For each result, the axes along which the function communicates to make it."""
+    meeting: Axes = NO_AXES
+    """Those along which every device must make the call."""
+    summed: Axes = NO_AXES
     """Those of the sums in the gradients that the forward rule takes."""
+    implicit: Axes = NO_AXES
+    """Those of them along which the gradient's loss varies."""
 
     @classmethod
     def of_types(
@@ -52,89 +63,83 @@ class Forward(Mark):
 
     def read(self, recording: Recording, results: Sequence[Value], sizes: Mapping[Hashable, int]) -> None:
         """Learn from the equations that the function or its forward rule has just bound."""
-        graph = Graph(recording.equations())
-        self.read_graph(graph, [graph.top.find(recording.atom(x)) for x in results], sizes)
+        self.exchanged = [NO_AXES] * len(results)
+        if not primitives.are_silent(contents_of(recording.outline()).names):
+            self.read_jaxpr(recording.jaxpr((), results), sizes)
 
-    def read_graph(self, graph: Graph, nodes: Sequence[Node | None], sizes: Mapping[Hashable, int]) -> None:
-        self.summed = [NO_AXES] * len(nodes)
-        for step in graph.leaves():
-            if axes := primitives.exchange_axes(step.primitive, step.eqn.params, frozenset(sizes)):
-                later = reached(step.results)
-                self.summed = [before | axes if node in later else before for before, node in zip(self.summed, nodes)]
-                self.implicit |= axes if is_implicit(step) else NO_AXES
-
-
-def pullback(eqn: JaxprEqn) -> Jaxpr | None:
-    """From an equation's operands and its float results' cotangents, to those of its float operands.
-
-    Values that a custom_vjp closes over come first and get none. None if JAX has no such rule for it.
-    """
-    is_float = lambda atom: is_differentiable(atom.aval)
-    places = [n for n, atom in enumerate(eqn.invars) if is_float(atom) and n >= eqn.params.get("num_consts", 0)]
-
-    def pull_back(*args: Value) -> Sequence[Value]:
-        def function(*floats: Value) -> list[Value]:
-            given = dict(zip(places, floats))
-            results = evaluate(eqn, [given.get(n, x) for n, x in enumerate(args[: len(eqn.invars)])])
-            return [x for x, variable in zip(results, eqn.outvars) if is_float(variable)]
-
-        return jax.vjp(function, *[args[n] for n in places])[1](list(args[len(eqn.invars) :]))
-
-    try:
-        return trace(pull_back, [atom.aval for atom in (*eqn.invars, *filter(is_float, eqn.outvars))])
-    except NotImplementedError:
-        return None
+    def read_jaxpr(self, jaxpr: Jaxpr, sizes: Mapping[Hashable, int]) -> None:
+        mesh_axes, bits = frozenset(sizes), {axis: 1 << n for n, axis in enumerate(sizes)}
+        exchanges = Reach(lambda _, eqn: sum(map(bits.__getitem__, primitives.exchange_axes(eqn, mesh_axes))))
+        top = exchanges.run(jaxpr, [0] * len(opened(jaxpr).invars))
+        self.exchanged = [frozenset(axis for axis in sizes if top.read(atom) & bits[axis]) for atom in top.outputs]
+        self.meeting = meeting_axes(jaxpr, mesh_axes)
+        gradients = contents_of(top.eqns).marked(Gradient)
+        sums = [eqn for _, eqn in top.leaves() if _is_sum(eqn) and marks_on(eqn, Sum)] if gradients else []
+        self.summed = union(primitives.exchange_axes(eqn, mesh_axes) for eqn in sums)
+        self.implicit = self.summed & union(each.loss & each.replicated for each in gradients)
 
 
-def is_implicit(step: Step) -> bool:
-    """Whether a psum is one that a gradient made."""
-    kinds = [type(mark) for mark, _ in step.marks]
-    return primitives.is_psum(step.primitive) and Sum in kinds and Gradient in kinds
+def meeting_axes(jaxpr: Jaxpr, mesh_axes: Axes) -> Axes:
+    """The axes along which all devices run a jaxpr or none does, since it is sure to reach a collective of theirs."""
+    found, pending, seen = NO_AXES, [jaxpr], set[int]()
+    while pending:
+        for eqn in opened(pending.pop()).eqns:
+            if name_of(eqn.primitive) in primitives.ARITHMETIC:
+                continue
+            found |= primitives.meeting_axes(eqn, mesh_axes) | union(m.meeting for m in marks_on(eqn, Forward)[-1:])
+            holder = holder_of(eqn)
+            if holder and holder.kind is not Kind.COND and eqn.params.get("length") != 0:
+                sure = holder.held[-1].jaxpr  # Of a while_loop, that is the test.
+                if id(sure) not in seen:
+                    seen.add(id(sure))
+                    pending.append(sure)
+    return found
 
 
-def is_mean(step: Step, sizes: Mapping[Hashable, int]) -> bool:
+def _is_sum(eqn: JaxprEqn) -> bool:
+    return name_of(eqn.primitive) in primitives.SUMS
+
+
+_SAME_VALUE = ("pvary", "convert_element_type", "broadcast_in_dim", "stage")
+
+
+def _is_mean(frame: Frame, eqn: JaxprEqn, sizes: Mapping[Hashable, int]) -> bool:
     """Whether a psum is half of a pmean: all that it gives, or all that it takes, is divided by the device count."""
-    count = math.prod(sizes.get(axis, 1) for axis in step.eqn.params["axes"])
-    after = [each for node in step.results for each in _next_steps(node)]
-    before = [origin(node).step for node in step.operands]
-    return any(steps and all(each and _divides(each, count) for each in steps) for steps in (after, before))
+    count = math.prod(sizes.get(axis, 1) for axis in eqn.params["axes"])
 
+    def maker(atom: Atom) -> tuple[JaxprEqn | None, Atom]:
+        eqn, position = frame.definitions.get(id(atom), (None, 0))
+        return maker(eqn.invars[position]) if eqn and name_of(eqn.primitive) in _SAME_VALUE else (eqn, atom)
 
-def _next_steps(node: Node) -> list[Step | None]:
-    steps: list[Step | None] = [None] * (node in node.scope.graph.top.outputs)
-    for edge in node.readers:
-        is_passed = edge.kind is Kind.PASSES or edge.step and edge.step.primitive in (jx.pvary_p, jx.convert_p)
-        steps += (
-            _next_steps(edge.target)
-            if is_passed and edge.step and edge.step.primitive not in (jx.scan_p, jx.while_p)
-            else [edge.step]
-        )
-    return steps
+    def divides(eqn: JaxprEqn | None) -> bool:
+        if eqn is None or (name := name_of(eqn.primitive)) not in ("div", "mul"):
+            return False
+        atoms = [maker(atom)[1] for atom in eqn.invars[name == "div" :]]
+        numbers = [np.real(atom.val) for atom in atoms if not is_variable(atom) and not np.ndim(atom.val)]
+        return any(np.isclose(float(number), count if name == "div" else 1 / count, rtol=1e-2) for number in numbers)
 
-
-def _divides(step: Step, count: int) -> bool:
-    if step.primitive is jx.div_p:
-        return scalar_at(step.operands[1]) == count
-    factors = [scalar_at(node) for node in step.operands] if step.primitive is jx.mul_p else []
-    return any(factor is not None and np.isclose(float(np.real(factor)) * count, 1, rtol=1e-2) for factor in factors)
+    gives = lambda atoms: any(maker(atom)[0] is eqn for atom in atoms)
+    readers = [
+        each for each in frame.eqns if name_of(each.primitive) not in (*_SAME_VALUE, "note") and gives(each.invars)
+    ]
+    is_divided_after = bool(readers) and all(map(divides, readers)) and not gives(frame.outputs)
+    return is_divided_after or all(divides(maker(atom)[0]) for atom in eqn.invars)
 
 
 class Cotangent(NamedTuple):
     """One that the rule takes."""
 
-    node: Node
-    own: Axes
-    """Its type as the rule was written."""
+    position: int
+    """Among the rule's inputs."""
+    as_written: Axes
     actual: Axes
-    summed: Axes
+    exchanged: Axes
 
 
-class Output(NamedTuple):
-    """A cotangent that the rule gives."""
+class Operand(NamedTuple):
+    """The one that an output of the rule is the cotangent of."""
 
-    node: Node
-    operand: Axes
-    """The operand's type as the rule was written."""
+    as_written: Axes
     actual: Axes
 
 
@@ -147,129 +152,160 @@ class Plan(NamedTuple):
     """Along these, each one that goes out is a share. Along any other it is whole."""
 
 
-class Rule:
-    def __init__(self, variance: Variance, cotangents: Sequence[Cotangent], outputs: Sequence[Output]) -> None:
-        self._variance, self._cotangents, self._outputs = variance, cotangents, outputs
-        self._leaves = variance.graph.leaves()
-        self._linear = reached([each.node for each in cotangents], carries_floats)
+class BackwardRule:
+    def __init__(self, variance: Variance, cotangents: Sequence[Cotangent], operands: Sequence[Operand]) -> None:
+        """The first outputs of the variance's jaxpr are the cotangents of `operands`."""
+        self.variance, self.cotangents, self.operands = variance, cotangents, operands
+        leaves = variance.top.leaves()
+        self.exchanges = [leaf for leaf in leaves if primitives.exchange_axes(leaf[1], variance.mesh_axes)]
 
     def refuse_second_sums(self) -> None:
-        variance = self._variance
-        for step in self._leaves:
-            if not primitives.is_psum(step.primitive) or is_implicit(step) or _is_marked(step, Sum):
-                continue
-            operands = [node for node in step.operands if node in self._linear]
-            twice = union(self._exchanges(step) & variance.split - variance.axes(node) for node in operands)
-            if twice and not is_mean(step, variance.sizes):
-                raise ValueError(
-                    f"The backward rule's psum at {line_of(step.eqn.source_info)} is ambiguous. With the check on, "
-                    f"its cotangent has been summed along {_names(twice)} already, and with the check off it has not. "
-                    "Remove that psum, or make it a pmean. In place of a custom_vjp that is the identity with a psum "
-                    "backward, use jaxshim.pvary."
-                )
+        variance = self.variance
+        if not any(_is_sum(eqn) and not marks_on(eqn, Sum) for _, eqn in self.exchanges):
+            return
+        for frame, eqn in self.reach(self.cotangents).leaves():
+            if _is_sum(eqn) and not marks_on(eqn, Sum):
+                axes = primitives.exchange_axes(eqn, variance.split)
+                twice = union(axes - variance.axes(frame, atom) for atom in eqn.invars if frame.read(atom))
+                if twice and not _is_mean(frame, eqn, variance.sizes):
+                    names = ", ".join(sorted(map(repr, twice)))
+                    raise refusal(
+                        for_this_check("custom-vjp-axes", "custom-vjp-rule"),
+                        f"The backward rule's psum at {line_of(eqn.source_info)} is ambiguous. With the check on, its "
+                        f"cotangent has been summed along {names} already, and with the check off it has not. Remove "
+                        "that psum, and take the gradient around shard_map. In place of a custom_vjp that is the "
+                        "identity with a psum backward, use jaxshim.pvary.",
+                    )
 
-    def depends_on_the_check(self) -> bool:
-        """With the check off, a replicated value's cotangent comes as shares, and is summed after the rule."""
-        variance = self._variance
-        for axis in variance.split:
-            whole = reached([each.node for each in self._cotangents if axis not in each.own], carries_floats)
-            sums = [s for s in self._leaves if axis in self._exchanges(s) and primitives.is_psum(s.primitive)]
-            totals = [step for step in sums if not is_mean(step, variance.sizes)]
-            summed = reached(node for step in totals for node in step.results)
-            if any(node in whole for step in totals for node in step.operands) or nonlinear_step(variance.graph, whole):
-                return True
-            if any(each.node in summed and axis not in each.operand for each in self._outputs):
-                return True
-        return False
-
-    def plan(self, implicit: Axes, is_strict: bool) -> Plan:
+    def plan(self, forward: Forward, is_strict: bool) -> Plan:
         """`is_strict` refuses a whole cotangent for a varying operand, as `check_vma` does, if a psum made it."""
-        dropped, masks, shares = NO_AXES, [NO_AXES] * len(self._cotangents), [NO_AXES] * len(self._outputs)
-        for axis in self._variance.mesh_axes:
-            drops, masked, is_share = self._along(axis, axis in implicit, is_strict)
-            dropped |= {axis} if drops else NO_AXES
-            masks = [axes | {axis} if each in masked else axes for axes, each in zip(masks, self._cotangents)]
-            shares = [axes | {axis} if flag else axes for axes, flag in zip(shares, is_share)]
-        return Plan(dropped, masks, shares)
+        axes = [_AlongAxis(self, axis, forward, is_strict) for axis in self.variance.sizes]
+        return Plan(
+            frozenset(each.axis for each in axes if each.dropped),
+            [frozenset(each.axis for each in axes if cotangent in each.masked) for cotangent in self.cotangents],
+            [frozenset(each.axis for each in axes if each.is_share[n]) for n in range(len(self.operands))],
+        )
 
-    def _along(self, axis: Hashable, saves_a_sum: bool, is_strict: bool) -> tuple[bool, list[Cotangent], list[bool]]:
-        varies = lambda node, sense=Sense.TYPED: axis in self._variance.axes(node, sense)
-        if axis not in self._variance.split:
-            return False, [], [varies(output.node) for output in self._outputs]
-        exchanges = [step for step in self._leaves if axis in self._exchanges(step)]
-        sums = [step for step in exchanges if _is_marked(step, Sum)]
-        by_hand = [step for step in exchanges if step not in sums]
-        after_exchange = reached(node for step in by_hand for node in step.results)
-        shares = [output.node for output in self._outputs if varies(output.node) and axis not in output.operand]
-        if shares and saves_a_sum:
-            _refuse(axis, "gives each device's share, but its forward rule has saved a gradient that is summed")
-        if any(node in after_exchange and not varies(node, Sense.DATA) for node in shares):
-            _refuse(axis, "gives a cotangent that it has summed itself, but that is typed as each device's share")
-        is_trapped = any(varies(node) for step in sums for node in step.scope.predicates)
-        is_widened = any(axis in each.actual - each.operand for each in self._outputs)
-        drops = bool(shares) or is_trapped or is_widened
-        whole = [each for each in self._cotangents if axis not in each.own | each.summed]
-        given = [each for each in whole if axis in each.actual]
-        masked = [each for each in whole if each not in given and self._meets(each.node, shares, sums if drops else [])]
-        from_whole = reached([each.node for each in (*given, *masked)], carries_floats)
-        from_sums = reached([node for step in sums if drops for node in step.results], carries_floats)
-        is_split = from_whole | from_sums
-        if any(node in is_split for step in by_hand for node in step.operands):
-            _refuse(axis, "applies a collective to a cotangent that has not been summed yet")
-        # A rule that gives shares means what it would on a varying operand. Any other must keep its value.
-        self._require_linear(axis, from_whole if shares else is_split, keeps_value=not shares)
-        not_zero = self._nonzero(set())
-        for output in self._outputs:
-            if varies(output.node) or output.node in is_split or output.node not in not_zero:
-                continue
-            if axis in output.actual - output.operand and given and output.node not in after_exchange:
-                _refuse(axis, "gives a cotangent that does not depend on the one that it takes")
-            totals = [
-                step
-                for step in by_hand
-                if primitives.is_psum(step.primitive) and not is_mean(step, self._variance.sizes)
+    def reach(
+        self, cotangents: Collection[Cotangent], leaves: Collection[Leaf] = (), floats_only: bool = True
+    ) -> Frame:
+        """The values that stem from these cotangents, or from the results of these leaves."""
+        flow = Reach(_is_among(leaves), floats_only=floats_only)
+        return flow.run_over(self.variance.top, self._inputs(cotangents, 1, 0))
+
+    def linearity(self, cotangents: Collection[Cotangent], leaves: Collection[Leaf] = ()) -> Frame:
+        return Linearity(_is_among(leaves)).run_over(self.variance.top, self._inputs(cotangents, DEPENDS, OFFSET))
+
+    def _inputs(self, cotangents: Collection[Cotangent], chosen: int, other: int) -> list[int]:
+        positions = {each.position for each in cotangents}
+        return [chosen if n in positions else other for n in range(len(self.variance.top.inputs))]
+
+
+def _is_among(leaves: Collection[Leaf]) -> Callable[[Frame, JaxprEqn], bool]:
+    keys = {(frame, id(eqn)) for frame, eqn in leaves}
+    return lambda frame, eqn: (frame.base, id(eqn)) in keys
+
+
+class _AlongAxis:
+    """The plan along one axis. Each method that starts with `_refuse` is a case that cannot be run rightly."""
+
+    def __init__(self, rule: BackwardRule, axis: Hashable, forward: Forward, is_strict: bool) -> None:
+        self._rule, self.axis, self._top = rule, axis, rule.variance.top
+        self._outputs = list(zip(self._top.outputs, rule.operands))
+        self.dropped: list[Leaf] = []
+        self.masked: list[Cotangent] = []
+        self.is_share = [self._varies(atom) for atom, _ in self._outputs]
+        if axis not in rule.variance.split:
+            return
+        exchanges = [leaf for leaf in rule.exchanges if primitives.exchange_axes(leaf[1], frozenset([axis]))]
+        self._sums = [leaf for leaf in exchanges if marks_on(leaf[1], Sum)]
+        self._by_hand = [leaf for leaf in exchanges if not marks_on(leaf[1], Sum)]
+        self._shares = [
+            atom for atom, operand in self._outputs if self._varies(atom) and axis not in operand.as_written
+        ]
+        self._refuse_a_saved_sum(forward)
+        self._refuse_a_total_typed_as_a_share()
+        self.dropped = self._sums if self._must_leave_out_sums() else []
+        whole = [each for each in rule.cotangents if axis not in each.as_written | each.exchanged]
+        self._widened = [each for each in whole if axis in each.actual]
+        self.masked = [each for each in whole if each not in self._widened and self._meets_a_share(each)]
+        if self._widened or self.masked or self.dropped:
+            split = rule.linearity([*self._widened, *self.masked], self.dropped)
+            self._refuse_a_collective_on_shares(split)
+            self._refuse_unless_linear(split)
+            self.is_share = [
+                flag or bool(split.read(a) & DEPENDS) for flag, (a, _) in zip(self.is_share, self._outputs)
             ]
-            if is_strict and axis in output.operand and output.node in reached(n for s in totals for n in s.results):
-                _refuse(axis, "sums the cotangent of an operand that varies, which would then be summed again")
-        return drops and bool(sums), masked, [varies(each.node) or each.node in is_split for each in self._outputs]
+        for is_share, (atom, operand) in zip(self.is_share, self._outputs):
+            if not is_share:
+                self._refuse_a_whole_that_counts_twice(atom, operand, is_strict)
 
-    def _meets(self, node: Node, shares: Sequence[Node], sums: Sequence[Step]) -> bool:
-        later = reached([node], carries_floats)
-        with_sums = reached([each for step in sums for each in step.results], carries_floats)
-        return any(each in later for each in shares) or bool(later & with_sums)
+    def _varies(self, atom: Atom, sense: Sense = Sense.TYPED) -> bool:
+        return self.axis in self._rule.variance.axes(self._top, atom, sense)
 
-    def _require_linear(self, axis: Hashable, split: set[Node], keeps_value: bool) -> None:
-        """Applying the rule to each share and adding up must give what applying it to their sum does."""
-        if step := nonlinear_step(self._variance.graph, split):
-            _refuse(
-                axis,
-                f"needs the summed cotangent for the {step.primitive} at "
-                f"{line_of(step.eqn.source_info) or current_line()}",
-            )
-        differs = any(axis in self._variance.axes(node, Sense.DATA) for node in split)
-        if keeps_value and split and (differs or split & self._nonzero(split)):
-            _refuse(axis, "combines the summed cotangent with other values")
+    @functools.cached_property
+    def _after_an_exchange(self) -> Frame:
+        return self._rule.reach((), self._by_hand, floats_only=False)
 
-    def _nonzero(self, split: set[Node]) -> set[Node]:
-        return nonzero(self._variance.graph, split, lambda step: _is_marked(step, Sum) and step.results[0] in split)
+    def _must_leave_out_sums(self) -> bool:
+        """They would meet shares, or hang, or be summed again by the pvary that widened an operand."""
+        is_trapped = any(self.axis in self._rule.variance.predicate_axes(frame, Sense.TYPED) for frame, _ in self._sums)
+        is_widened = any(self.axis in operand.actual - operand.as_written for _, operand in self._outputs)
+        return bool(self._shares) or is_trapped or is_widened
 
-    def _exchanges(self, step: Step) -> Axes:
-        return primitives.exchange_axes(step.primitive, step.eqn.params, self._variance.mesh_axes)
+    def _meets_a_share(self, cotangent: Cotangent) -> bool:
+        if not self._shares and not self.dropped:
+            return False
+        later = self._rule.reach([cotangent])
+        if any(map(later.read, self._shares)):
+            return True
+        unsummed = self._rule.reach((), self.dropped)
+        return any(later.read(atom) and unsummed.read(atom) for atom, _ in self._outputs)
 
+    def _refuse_a_saved_sum(self, forward: Forward) -> None:
+        gives_its_own = any(self.axis in operand.as_written for _, operand in self._outputs)
+        if self._shares and self.axis in forward.summed or gives_its_own and self.axis in forward.implicit:
+            self._refuse("gives each device's share, but its forward rule has saved a gradient that is summed")
 
-def _is_marked(step: Step, kind: type[Mark]) -> bool:
-    """By a mark of its own scope. One on the equation around it may stem from an earlier transpose."""
-    return any(isinstance(mark, kind) and scope is step.scope for mark, scope in step.marks)
+    def _refuse_a_total_typed_as_a_share(self) -> None:
+        equal = [atom for atom in self._shares if not self._varies(atom, Sense.DATA)]
+        if equal and self._by_hand and any(map(self._after_an_exchange.read, equal)):
+            self._refuse("gives a cotangent that it has summed itself, but that is typed as each device's share")
 
+    def _refuse_a_collective_on_shares(self, split: Frame) -> None:
+        is_by_hand = _is_among(self._by_hand)
+        if any(is_by_hand(f, eqn) and any(f.read(a) & DEPENDS for a in eqn.invars) for f, eqn in split.leaves()):
+            self._refuse("applies a collective to a cotangent that has not been summed yet")
 
-def _names(axes: Axes) -> str:
-    return ", ".join(sorted(map(repr, axes)))
+    def _refuse_unless_linear(self, split: Frame) -> None:
+        """Applying the rule to each share and adding up must give what applying it to their sum does.
 
+        A rule that gives shares means what it would on a varying operand, so its own sums do not count.
+        """
+        if self._shares and self.dropped:
+            split = self._rule.linearity([*self._widened, *self.masked])
+        if eqn := first_nonlinear(split):
+            self._refuse(f"needs the summed cotangent for the {eqn.primitive} at {line_of(eqn.source_info)}")
+        for atom, _ in () if self._shares else self._outputs:
+            if split.read(atom) & DEPENDS and (split.read(atom) & OFFSET or self._varies(atom, Sense.DATA)):
+                self._refuse("combines the summed cotangent with other values")
 
-def _refuse(axis: Hashable, reason: str) -> NoReturn:
-    raise ValueError(
-        f"jaxshim cannot give the gradient of the custom derivative at {current_line()} along the axis {axis!r}: "
-        f"its backward rule {reason}. If it stands under a predicate that varies, call it before the branch or loop. "
-        f"Otherwise apply jaxshim.pvary(..., {axis!r}) to its operands, and let the rule give each device's own "
-        "cotangent."
-    )
+    def _refuse_a_whole_that_counts_twice(self, atom: Atom, operand: Operand, is_strict: bool) -> None:
+        is_widened = self.axis in operand.actual - operand.as_written and bool(self._widened)
+        totals = [leaf for leaf in self._by_hand if _is_sum(leaf[1]) and not _is_mean(*leaf, self._rule.variance.sizes)]
+        may_be_summed = is_strict and self.axis in operand.as_written and bool(totals)
+        if not (is_widened or may_be_summed) or not self._rule.linearity(()).read(atom):  # Zero is right either way.
+            return
+        if is_widened and not self._after_an_exchange.read(atom):
+            self._refuse("gives a cotangent that does not depend on the one that it takes")
+        if may_be_summed and self._rule.reach((), totals, floats_only=False).read(atom):
+            self._refuse("sums the cotangent of an operand that varies, which would then be summed again")
+
+    def _refuse(self, reason: str) -> NoReturn:
+        raise refusal(
+            for_this_check("custom-vjp-axes", "custom-vjp-rule"),
+            f"The custom derivative at {current_line()} has no clear gradient along the axis {self.axis!r}: its "
+            f"backward rule {reason}. If it stands under a predicate that varies, call it before the branch or loop. "
+            f"Otherwise apply jaxshim.pvary(..., {self.axis!r}) to its operands, and let the rule give each device's "
+            "own cotangent.",
+        )

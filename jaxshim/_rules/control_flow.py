@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from jaxshim._jax.jaxprs import NO_AXES, Axes, Params, is_array, opened, scan_counts, union
+from jaxshim._jax.holders import decoded
+from jaxshim._jax.jaxprs import NO_AXES, Axes, Params, is_array, opened, union
 from jaxshim._jax.releases import has_vma
-from jaxshim._rules.graph import Graph
+from jaxshim._rules.flow import Reach
 from jaxshim._rules.variance import Sense, Variance
 
 if TYPE_CHECKING:
@@ -49,10 +50,10 @@ def type_cond(check: Check, operands: Types, params: Params) -> Typing:
 
 
 def type_while(check: Check, operands: Types, params: Params) -> Typing:
-    test, body = params["cond_jaxpr"], params["body_jaxpr"]
-    split, start = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-    test_constants, body_constants = operands[:split], operands[split:start]
-    carry = operands[start:]
+    holder = decoded("while", params)
+    test, body = holder.held[1].jaxpr, holder.held[0].jaxpr
+    split, start = holder.held[0].operands[0] if holder.held[0].operands else len(operands), holder.carry.start
+    test_constants, body_constants, carry = operands[:split], operands[split:start], operands[start:]
     while True:
         carry = fixed_point(check, body, body_constants, carry)
         (trip_count,) = check.infer(test, test_constants + carry)
@@ -68,11 +69,11 @@ def type_while(check: Check, operands: Types, params: Params) -> Typing:
 
 
 def type_scan(check: Check, operands: Types, params: Params) -> Typing:
-    body, (start, count) = params["jaxpr"], scan_counts(params)
-    constants, sliced = operands[:start], operands[start + count :]
-    carry = fixed_point(check, body, constants, operands[start : start + count], sliced)
+    body, places = params["jaxpr"], decoded("scan", params).carry
+    constants, sliced = operands[: places.start], operands[places.stop :]
+    carry = fixed_point(check, body, constants, operands[places.start : places.stop], sliced)
     inputs = constants + carry + sliced
-    results = carry + check.infer(body, inputs)[count:]
+    results = carry + check.infer(body, inputs)[len(carry) :]
     return Typing(inputs, results, lambda: {**params, "jaxpr": check.retype(body, inputs, results)})
 
 
@@ -86,14 +87,25 @@ def fixed_point(check: Check, body: Jaxpr, before: Types, carry: Types, after: T
 
 
 def _looking_ahead(check: Check, body: Jaxpr, inputs: Types, start: int, count: int) -> Types:
-    """Follow the axes round the loop in its graph, since a carry may take a step for each of its leaves."""
+    """Follow the axes round the loop without retyping, since a carry may take a step for each of its leaves."""
+    carry = list(inputs[start : start + count])
     if count == 1:
-        return inputs[start : start + 1]
-    graph = Graph.of(body)
-    carry = graph.top.inputs[start : start + count]
-    graph.feed_back(carry)
-    variance = Variance(graph, dict(zip(graph.top.inputs, inputs)), check.sizes, typed=has_vma())
-    return _of_arrays([variance.axes(node, Sense.TYPED) | axes for node, axes in zip(carry, inputs[start:])], body)
+        return tuple(carry)
+    variance = Variance(body, inputs, check.sizes, is_typed=has_vma())
+    leaves = [1 << n - start if start <= n < start + count else 0 for n in range(len(inputs))]
+    for axis in check.sizes:
+        varying = [axis in a | b for a, b in zip(carry, variance.output_axes(Sense.TYPED))]
+        reduces = lambda frame, eqn, axis=axis: any(axis in variance.action(frame, eqn, v).reduces for v in eqn.outvars)
+        top = Reach(stops=reduces).run_over(variance.top, leaves)
+        sources, wide, before = (
+            list(map(top.read, top.outputs[:count])),
+            sum(flag << n for n, flag in enumerate(varying)),
+            0,
+        )
+        while wide != before:
+            before, wide = wide, wide | sum(1 << n for n, bits in enumerate(sources) if bits & wide)
+        carry = [axes | {axis} if wide >> n & 1 else axes for n, axes in enumerate(carry)]
+    return _of_arrays(carry, body)
 
 
 def _of_arrays(results: Sequence[Axes], jaxpr: Jaxpr) -> Types:

@@ -10,48 +10,39 @@ it may keep one pvary of `a`, or put one on each of `t` and `u`. A reader that m
 wide value through `pinvariant`, which costs nothing.
 
 Inside a cond whose predicate varies there is no choice: only some devices would reach a psum there.
+A jaxpr with several call sites stands in the graph once, priced for all of them. So they all get the same
+rewritten jaxpr, and JAX still transposes it once.
 """
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+import functools
+from collections.abc import Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from jaxshim._jax import vma
-from jaxshim._jax.jaxprs import (
-    Axes,
-    byte_count,
-    cached_per_jaxpr,
-    equations,
-    is_differentiable,
-    is_ref,
-    like,
-    loses_precision,
-    opened,
-    primitive_of,
-    scan_counts,
-    union,
-)
-from jaxshim._jax.marks import Mark, marks_on
+from jaxshim._jax.holders import Held, Holder, Kind
+from jaxshim._jax.jaxprs import Axes, byte_count, cached_per_jaxpr, is_ref, like, loses_precision, opened
 from jaxshim._jax.names import jx
-from jaxshim._jax.releases import has_vma, is_at_least
+from jaxshim._jax.origins import name_of
+from jaxshim._jax.releases import is_at_least
 from jaxshim._rules import primitives
-from jaxshim._rules.backward import Forward
-from jaxshim._rules.graph import Edge, Graph, Kind, Node, Scope, Step, reached
+from jaxshim._rules.contents import contents
+from jaxshim._rules.flow import Frame
+from jaxshim._rules.linear_jaxprs import LinearValues, is_varying_cond
 from jaxshim._rules.linearity import is_linear_from
 from jaxshim._rules.min_cut import Network
-from jaxshim._rules.widening import widened
+from jaxshim._rules.widening import with_wide_values
 
 if TYPE_CHECKING:
-    from jax._src.core import Jaxpr
+    from jax._src.core import Atom, Jaxpr, JaxprEqn
+
+Node = tuple[Frame, "Atom"]
 
 _UNDER_A_PREDICATE = 2**64
 """A psum along one axis under a predicate that varies along another is safe, but it is a last resort."""
-
-
-class Varying(Mark):
-    """On a cond whose predicate varies, where no type says so."""
+_SINK = object()
 
 
 class Options(NamedTuple):
@@ -63,223 +54,225 @@ class Options(NamedTuple):
     """The transpose of `pinvariant` needs it."""
 
 
-def place(jaxpr: Jaxpr, linear: Sequence[bool], options: Options) -> Jaxpr:
-    """`linear` tells of each constant and input. The same jaxpr comes back unless there is something to gain."""
-    return _placed(jaxpr, tuple(linear), options) or jaxpr
+def place(jaxpr: Jaxpr, is_linear: Sequence[bool], options: Options) -> Jaxpr:
+    """`is_linear` tells of each constant and input. The same jaxpr comes back unless there is something to gain."""
+    if contents(jaxpr).names.isdisjoint(("pvary", "cond") if options.saves_bytes else ("cond",)):
+        return jaxpr
+    return _placed(jaxpr, tuple(is_linear), options) or jaxpr
 
 
 @cached_per_jaxpr
-def _placed(jaxpr: Jaxpr, linear: tuple[bool, ...], options: Options) -> Jaxpr | None:
-    if not any(primitive_of(eqn) in (jx.pvary_p, jx.cond_p) for eqn in equations(jaxpr)):
-        return None
-    first = best = _Problem(jaxpr, linear, options)
-    if not is_at_least("0.7") and any(map(_is_varying_cond, best.conds)):
+def _placed(jaxpr: Jaxpr, is_linear: tuple[bool, ...], options: Options) -> Jaxpr | None:
+    first = best = _Problem(jaxpr, is_linear, options)
+    if not is_at_least("0.7") and any(frame.context.does_any_vary for frame in best.frames):
         # An operand that no branch uses would get a psum of zeros. Later releases have dropped it already.
         live, _ = jx.dce_jaxpr(opened(jaxpr), [True] * len(opened(jaxpr).outvars), instantiate=True)
-        first = best = _Problem(like(jaxpr, live), linear, options)
+        first = best = _Problem(like(jaxpr, live), is_linear, options)
     for axis in options.axes:
         if best.forced(frozenset([axis])):
-            first = best = best.solved(frozenset([axis]), 1)
+            first = best = best.solved(frozenset([axis]), takes_every_branch=True)
+    settled: set[Axes] = set()
     # Axes move apart, and one may then ride on another's pvary for nothing.
     for _ in options.axes:
-        before, best = best, _improved(best)
-        if best.cost() == before.cost():
-            break
-    best = best if best.cost() < first.cost() else first
+        groups = best.groups()
+        for axes in (axes for axes in groups if axes not in settled):
+            # One branch of a cond runs, but a cut can only add up their costs. So try both bounds.
+            tries = [best.solved(axes, flag) for flag in ((True, False) if best.has_conds else (True,))]
+            before, best = best, min([*tries, best] if len(groups) > 1 else [best, *tries], key=lambda each: each.cost)
+            settled = {axes} if best is not before and best.shares_a_pvary(axes, before) else settled | {axes}
+    best = best if best.cost < first.cost else first
     return None if best.jaxpr is jaxpr else best.jaxpr
 
 
-def _improved(problem: _Problem) -> _Problem:
-    start, groups = problem, problem.groups()
-    for axes in groups:
-        # One branch of a cond runs, but a cut can only add up their costs. So try both bounds.
-        tries = [problem.solved(axes, weight) for weight in ((1, 0) if problem.conds else (1,))]
-        problem = min([*tries, problem] if len(groups) > 1 else [problem, *tries], key=_Problem.cost)
-    return problem if problem.cost() <= start.cost() else start
+class _Caller(NamedTuple):
+    frame: Frame
+    eqn: JaxprEqn
+    holder: Holder
+    held: Held
 
 
-def _opens(step: Step) -> bool:
-    is_opaque = step.primitive in (jx.while_p, jx.linear_solve_p, jx.shard_map_p, jx.hijax_p)
-    return not is_opaque and not primitives.has_backward_rule(step.primitive, step.eqn.params)
+class _Choice(NamedTuple):
+    """What it takes to make one value wide."""
 
-
-def _is_direct_solve(step: Step) -> bool:
-    """As in `jnp.linalg.solve`. An iterative solver gives other numbers for shares than for their sum."""
-    solver = step.primitive is jx.linear_solve_p and step.eqn.params["jaxprs"].transpose_solve
-    return bool(solver) and is_linear_from(solver, step.eqn.params["const_lengths"].transpose_solve)
-
-
-def _is_float(node: Node) -> bool:
-    return is_differentiable(node.aval.inner_aval if is_ref(node.aval) else node.aval)
+    is_allowed: bool
+    needs: Iterable[Node] = ()
+    """These must vary where they go into it."""
+    tied: Iterable[Node] = ()
+    """These have one type with it, so that all are wide or none is."""
 
 
 class _Problem:
-    def __init__(self, jaxpr: Jaxpr, linear: tuple[bool, ...], options: Options) -> None:
-        self.jaxpr, self._flags, self._options = jaxpr, linear, options
-        self._graph = graph = Graph.of(jaxpr, _opens)
-        variables = [*opened(jaxpr).constvars, *opened(jaxpr).invars]
-        inputs = [graph.top.node(variable) for variable, flag in zip(variables, linear) if flag]
-        # JAX transposes every ref that the jaxpr makes, even one that holds only zeros.
-        inputs += [node for step in graph.steps for node in step.results if is_ref(node.aval) and _is_float(node)]
-        self._linear = reached(inputs, lambda edge: edge.kind is not Kind.DECIDES and _is_float(edge.target))
-        self._pvarys = [(step, node) for step in graph.steps if step.primitive is jx.pvary_p for node in step.operands]
-        self._pvarys = [(step, node) for step, node in self._pvarys if node in self._linear]
-        self.conds = [step for step in graph.steps if step.primitive is jx.cond_p]
-        self._cost: int | None = None
+    def __init__(self, jaxpr: Jaxpr, is_linear: tuple[bool, ...], options: Options) -> None:
+        self.jaxpr, self._is_linear, self._options = jaxpr, is_linear, options
+        self._top = LinearValues(frozenset(options.axes)).of(jaxpr, is_linear)
+        self.frames = self._top.frames()
+        self._callers: dict[Frame, list[_Caller]] = collections.defaultdict(list)
+        self._pvarys: list[tuple[Node, Axes]] = []
+        for frame in self.frames:
+            for eqn in frame.eqns:
+                if eqn.primitive is jx.pvary_p:
+                    self._pvarys += [((frame, a), frozenset(eqn.params["axes"])) for a in eqn.invars if frame.read(a)]
+                elif id(eqn) in frame.inner:
+                    holder, inner = frame.inner[id(eqn)]
+                    for held, each in zip(holder.held, inner):
+                        self._callers[each].append(_Caller(frame, eqn, holder, held))
+        self.has_conds = any(each.holder.kind is Kind.COND for callers in self._callers.values() for each in callers)
 
+    @functools.cached_property
     def cost(self) -> int:
         """The bytes that the transpose all-reduces."""
-        if self._cost is None:
-            sizes: dict[Scope, int] = collections.Counter()
-            for step, node in self._pvarys:
-                sizes[step.scope] += byte_count(node.aval)
-            self._cost = _total(self._graph.top, sizes)
-        return self._cost
+        own: dict[Frame, int] = collections.Counter()
+        for (frame, atom), _ in self._pvarys:
+            own[frame] += byte_count(atom.aval)
+
+        @functools.cache
+        def total(frame: Frame) -> int:
+            holders = (
+                [(eqn, *frame.inner[id(eqn)]) for eqn in frame.eqns if id(eqn) in frame.inner] if frame.inner else []
+            )
+            return own[frame] + sum(_trips(eqn, holder) * max(map(total, inner)) for eqn, holder, inner in holders)
+
+        return total(self._top)
 
     def groups(self) -> list[Axes]:
         """Axes that share every pvary move as one."""
-        groups: dict[tuple[Step, ...], list[Hashable]] = collections.defaultdict(list)
+        groups: dict[tuple[int, ...], list[Hashable]] = collections.defaultdict(list)
         for axis in self._options.axes:
-            groups[tuple(step for step, _ in self._pvarys if axis in step.eqn.params["axes"])].append(axis)
-        return [frozenset(axes) for steps, axes in groups.items() if steps]
+            groups[tuple(n for n, (_, axes) in enumerate(self._pvarys) if axis in axes)].append(axis)
+        return [frozenset(axes) for pvarys, axes in groups.items() if pvarys]
 
-    def forced(self, axes: Axes) -> set[Node]:
+    def shares_a_pvary(self, axes: Axes, before: _Problem) -> bool:
+        """Whether moving these axes may have opened a way for the others."""
+        count = lambda problem: sum(bool(axes & each and each - axes) for _, each in problem._pvarys)
+        return count(self) != count(before) or len(self._pvarys) > len(before._pvarys) or count(self) > 0
+
+    def forced(self, axes: Axes) -> list[Node]:
         """The replicated values that must be made wide. `check_rep` has done that while rewriting."""
-        forced: set[Node] = set()
-        for cond in self.conds:
-            for scope in cond.scopes if axes & vma.varying(cond.operands[0].aval) else ():
-                # If a branch holds a collective, all devices take it or none does.
-                inner = [] if any(self._exchanges(step) & axes for step in _steps_in(scope)) else _steps_in(scope)
-                forced.update(scope.inputs, *([*s.results, *(n for t in s.scopes for n in t.inputs)] for s in inner))
-        return {node for node in forced & self._linear if not axes <= vma.varying(node.aval)}
+        frames = [frame for frame in self.frames if axes & frame.context.apart]
+        nodes = [(f, v) for f in frames for v in (*f.inputs, *(v for eqn in f.eqns for v in eqn.outvars))]
+        return [node for node in nodes if _is_replicated(node, axes)]
 
-    def solved(self, axes: Axes, weight: int) -> _Problem:
-        forced = self.forced(axes) if len(axes) == 1 else set()
-        sinks = [node for step, node in self._pvarys if axes <= set(step.eqn.params["axes"])]
-        network, units, sources = Network(), _units(self._graph, self._linear), []
-        forced_units = {units.get(node, node) for node in forced}
-        wide = lambda node: _SINK if units.get(node, node) in forced_units else units.get(node, node)
-        region = list(dict.fromkeys([*sinks, *forced]))
-        seen = set(region)
-        for node in sinks:
-            network.add((node,), _SINK)
-        for node in region:
-            if wide(node) is not _SINK:
-                network.add(wide(node), (node,), self._price(node, weight))
-                if not self._may_widen(node, axes):
-                    sources.append(wide(node))
-                    continue
-            for edge in self._inputs_of(node, axes):
-                network.add((edge.source,), wide(node))
-                if not self._options.has_axis_index:
-                    network.add(wide(node), wide(edge.source))
-            for each in [*(edge.source for edge in self._inputs_of(node, axes)), *_members(units.get(node, node))]:
-                if each not in seen and each in self._linear and not axes <= vma.varying(each.aval):
-                    seen.add(each)
-                    region.append(each)
-        if not self._options.has_axis_index:
-            sources += [wide(node) for node in region if self._has_replicated_reader(node, seen, axes)]
-        side = network.sink_side(dict.fromkeys(sources), _SINK)
-        chosen = {node for node in region if wide(node) in side}
-        if not chosen and len(set(sinks)) == len(sinks):
+    def solved(self, axes: Axes, takes_every_branch: bool) -> _Problem:
+        """Unless `takes_every_branch`, each branch is priced at its share of a cond."""
+        sinks = [node for node, own in self._pvarys if axes <= own]
+        forced = self.forced(axes) if len(axes) == 1 else []
+        choices = self._choices([*sinks, *forced], set(forced), axes)
+        for node in forced:
+            forced += [each for each in choices[node].tied if each not in forced]
+        wide = set(forced)
+        if not wide and len(set(sinks)) == len(sinks) and not any(each.is_allowed for each in choices.values()):
             return self
-        jaxpr = widened(self._graph.top, chosen, self._linear, axes, self._options.axes)
-        return _Problem(jaxpr, self._flags, self._options)
+        network, runs = Network(), self._runs(takes_every_branch)
+        # Each value has two vertices: whether it is wide, and whether a varying copy of it is at hand.
+        number = {node: 2 * n for n, node in enumerate(choices)}
+        is_wide = lambda node: _SINK if node in wide else number[node]
+        for node in sinks:
+            network.add(number[node] + 1, _SINK)
+        for node, choice in choices.items():
+            if node not in wide:
+                network.add(number[node], number[node] + 1, runs[node[0]] * byte_count(node[1].aval))
+            for other in choice.needs:
+                network.add(number[other] + 1, is_wide(node))
+            for other in choice.tied if node not in wide else ():
+                network.add(number[node], number[other])
+        fixed = [number[node] for node, choice in choices.items() if not choice.is_allowed and node not in wide]
+        side = network.sink_side(fixed, _SINK)
+        wide.update(node for node in choices if number[node] in side)
+        if not wide and len(set(sinks)) == len(sinks):
+            return self
+        jaxpr = with_wide_values(self._top, wide, axes, self._options.axes)
+        if not self._options.has_axis_index and "pinvariant" in contents(jaxpr).names:
+            return self
+        return _Problem(jaxpr, self._is_linear, self._options)
 
-    def _inputs_of(self, node: Node, axes: Axes) -> list[Edge]:
-        """The edges from the replicated values that a node needs to be wide, if it is."""
-        if node.step and node.step.primitive is jx.pvary_p:  # It takes further axes for nothing.
-            return []
-        edges = [edge for edge in node.sources if edge.kind is not Kind.DECIDES and edge.source in self._linear]
-        return [edge for edge in edges if not axes <= vma.varying(edge.source.aval)]
+    def _choices(self, nodes: list[Node], forced: set[Node], axes: Axes) -> dict[Node, _Choice]:
+        """Those of these values, and of all that they may need."""
+        found: dict[Node, _Choice] = {}
+        for node in nodes:
+            if node not in found:
+                is_allowed, needs, tied = self._choice(node, axes)
+                is_needed = is_allowed or node in forced or bool(tied and forced)
+                needs = [each for each in needs if _is_replicated(each, axes)] if is_needed else []
+                tied = [each for each in tied if _is_replicated(each, axes)]
+                is_allowed = is_allowed and not is_ref(node[1].aval)
+                is_allowed = is_allowed and (self._options.saves_bytes or node[0].context.does_any_vary)
+                found[node] = _Choice(is_allowed, needs, tied)
+                nodes += [*needs, *tied]
+        return found
 
-    def _may_widen(self, node: Node, axes: Axes) -> bool:
-        step = node.step
-        if not self._options.saves_bytes and not _is_under_predicate(node.scope) or is_ref(node.aval):
-            return False
-        if step is None or step.scopes:
-            return bool(node.sources)
-        if not primitives.is_from_jax(step.primitive) or step.eqn.params.get("counts_devices"):
-            return False
-        if not _opens(step) and not _is_direct_solve(step):
-            return False
-        if primitives.named_axes(step.primitive, step.eqn.params, axes) or _has_state(step):
-            return False
-        return not any(
-            is_ref(e.source.aval) or loses_precision(e.source.aval, node.aval) for e in self._inputs_of(node, axes)
-        )
+    def _choice(self, node: Node, axes: Axes) -> _Choice:
+        frame, variable = node
+        if id(variable) not in frame.definitions:
+            return self._input_choice(frame, variable)
+        eqn, position = frame.definitions[id(variable)]
+        if id(eqn) in frame.inner:
+            holder, inner = frame.inner[id(eqn)]
+            if position < len(holder.carry):
+                return _Choice(True, (), [(inner[0], inner[0].inputs[holder.carry[position]])])
+            return _Choice(True, [(each, each.outputs[position]) for each in inner])
+        if eqn.primitive is jx.pvary_p:
+            # Adding an axis to an existing pvary costs no extra all-reduce, so its operand can stay replicated.
+            return _Choice(True)
+        if primitives.pairs_operands_with_results(eqn.primitive):
+            operands, results = [eqn.invars[position]], []
+        else:
+            operands, results = [atom for atom in eqn.invars if frame.read(atom)], eqn.outvars
+        is_lossy = any(is_ref(atom.aval) or loses_precision(atom.aval, variable.aval) for atom in operands)
+        tied = [(frame, each) for each in results if each is not variable]
+        return _Choice(not is_lossy and _takes_shares(frame, eqn, axes), [(frame, atom) for atom in operands], tied)
 
-    def _has_replicated_reader(self, node: Node, region: set[Node], axes: Axes) -> bool:
-        readers = [e for e in node.readers if e.step is None or e.step.primitive is not jx.pvary_p]
-        is_stuck = any(e.target not in region or not self._may_widen(e.target, axes) for e in readers)
-        return (
-            is_stuck
-            or len(readers) < len(node.readers)
-            and not all(axes <= set(e.step.eqn.params["axes"]) for e in node.readers if e.step and e not in readers)
-            or node in self._graph.top.outputs
-        )
+    def _input_choice(self, frame: Frame, variable: Atom) -> _Choice:
+        needs: list[Node] = []
+        tied: list[Node] = []
+        position = self._positions(frame).get(id(variable)) if frame in self._callers else None
+        for outer, eqn, holder, held in self._callers[frame] if position is not None else ():
+            operand = held.operands[position]
+            needs.append((outer, eqn.invars[operand]))
+            tied += [(each, each.inputs[position]) for each in outer.inner[id(eqn)][1] if each is not frame]
+            if operand in holder.carry:
+                needs.append((frame, frame.outputs[operand - holder.carry.start]))
+                tied.append((outer, eqn.outvars[operand - holder.carry.start]))
+        return _Choice(bool(needs), needs, tied)
 
-    def _price(self, node: Node, weight: int) -> int:
-        """With a weight of 0, each branch counts for its share of a cond."""
-        price, scope = byte_count(node.aval.inner_aval if is_ref(node.aval) else node.aval), node.scope
-        while scope.holder:
-            price = price * _trips(scope.holder)
-            if scope.holder.primitive is jx.cond_p and not weight:
-                price = -(-price // len(scope.holder.scopes))
-            scope = scope.holder.scope
-        return price
+    @functools.cached_property
+    def _positions(self) -> functools._lru_cache_wrapper[dict[int, int]]:
+        return functools.cache(lambda frame: {id(variable): n for n, variable in enumerate(frame.inputs)})
 
-    def _exchanges(self, step: Step) -> Axes:
-        summed = union(axes for mark in marks_on(step.eqn, Forward)[-1:] for axes in mark.summed)
-        return summed | primitives.exchange_axes(step.primitive, step.eqn.params, frozenset(self._options.axes))
+    def _runs(self, takes_every_branch: bool) -> dict[Frame, int]:
+        """How often each frame runs, in units so small that a share of a cond is a whole number of them."""
+        found = {self._top: 1 if takes_every_branch else 2**32}
 
+        def runs(frame: Frame) -> int:
+            if frame not in found:
+                found[frame] = sum(
+                    runs(outer) * _trips(eqn, holder) // (1 if takes_every_branch else len(holder.held))
+                    for outer, eqn, holder, _ in self._callers[frame]
+                )
+            return found[frame]
 
-_SINK = object()
-
-
-def _has_state(step: Step) -> bool:
-    return any(not isinstance(effect, jx.NamedAxisEffect) for effect in step.eqn.effects)
-
-
-def _is_varying_cond(step: Step) -> bool:
-    if step.primitive is not jx.cond_p:
-        return False
-    return bool(vma.varying(step.operands[0].aval) if has_vma() else marks_on(step.eqn, Varying))
-
-
-def _is_under_predicate(scope: Scope) -> bool:
-    return scope.holder is not None and (_is_varying_cond(scope.holder) or _is_under_predicate(scope.holder.scope))
-
-
-def _trips(step: Step) -> int:
-    if step.primitive is jx.scan_p:
-        return length if isinstance(length := step.eqn.params["length"], int) else 2**10
-    return _UNDER_A_PREDICATE if _is_varying_cond(step) else 1
-
-
-def _total(scope: Scope, sizes: Mapping[Scope, int]) -> int:
-    holders = [step for step in scope.steps if step.scopes]
-    return sizes[scope] + sum(_trips(step) * max(_total(each, sizes) for each in step.scopes) for step in holders)
-
-
-def _steps_in(scope: Scope) -> list[Step]:
-    return [each for step in scope.steps for each in (step, *(s for inner in step.scopes for s in _steps_in(inner)))]
-
-
-def _units(graph: Graph, linear: set[Node]) -> dict[Node, tuple[Node, ...]]:
-    """Nodes that have one type between them, so that they are all wide or none is."""
-    tied: list[Iterable[Node]] = []
-    for step in graph.steps:
-        if step.primitive is jx.cond_p:
-            tied += zip(*(scope.inputs for scope in step.scopes))
-        elif step.primitive is jx.scan_p:
-            start, count = scan_counts(step.eqn.params)
-            tied += zip(step.scopes[0].inputs[start : start + count], step.results)
-        elif len(step.results) > 1 and not step.scopes and not primitives.pairs_operands_with_results(step.primitive):
-            tied.append(step.results)
-    units = [unit for nodes in tied if len(unit := tuple(filter(linear.__contains__, nodes))) > 1]
-    return {node: unit for unit in units for node in unit}
+        return {frame: runs(frame) for frame in self.frames}
 
 
-def _members(unit: Node | tuple[Node, ...]) -> tuple[Node, ...]:
-    return unit if isinstance(unit, tuple) else ()
+def _is_replicated(node: Node, axes: Axes) -> bool:
+    """Among the values that get a cotangent."""
+    return bool(node[0].read(node[1])) and not axes <= vma.varying(node[1].aval)
+
+
+def _takes_shares(frame: Frame, eqn: JaxprEqn, axes: Axes) -> bool:
+    """Whether a leaf's transpose gives the same on each share and then summed as on their sum."""
+    name = name_of(eqn.primitive)
+    if name == "custom_linear_solve":  # An iterative solver does not.
+        solver = eqn.params["jaxprs"].transpose_solve
+        is_linear = bool(solver) and is_linear_from(solver, eqn.params["const_lengths"].transpose_solve)
+    else:
+        is_linear = primitives.is_linear_in(name, [n for n, atom in enumerate(eqn.invars) if frame.read(atom)])
+    if not is_linear or name in primitives.ARITHMETIC:
+        return is_linear
+    has_state = any(not isinstance(effect, jx.NamedAxisEffect) for effect in eqn.effects)
+    return not (has_state or eqn.params.get("counts_devices") or primitives.named_axes(eqn.primitive, eqn.params, axes))
+
+
+def _trips(eqn: JaxprEqn, holder: Holder) -> int:
+    if holder.kind is Kind.SCAN:
+        return length if isinstance(length := eqn.params["length"], int) else 2**10
+    return _UNDER_A_PREDICATE if is_varying_cond(eqn, holder) else 1

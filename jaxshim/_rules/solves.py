@@ -6,20 +6,19 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from jaxshim._jax.jaxprs import NO_AXES, Axes, Params, equations, union
-from jaxshim._jax.marks import Mark, current_line, current_marks
+from jaxshim._jax.lines import current_line
+from jaxshim._jax.marks import Flag, current_marks
+from jaxshim._jax.origins import name_of
 from jaxshim._rules.control_flow import Check, Types, Typing, fixed_point
-from jaxshim._rules.primitives import is_psum
+from jaxshim._rules.primitives import SUMS
+from jaxshim._rules.refusals import for_this_check, refusal
 
 if TYPE_CHECKING:
     from jax._src.core import Jaxpr
 
 
-class Untransposable(Mark):
+class Untransposable(Flag):
     """On a solve whose transposed operator does not suit its unknown."""
-
-
-class Adjoint(Mark):
-    """On a solve's transposed operator. Its argument is the unknown, so it widens with all else that it reads."""
 
 
 def _parts(operands: Types, params: Params) -> list[tuple[Jaxpr, Types]]:
@@ -32,7 +31,7 @@ def _parts(operands: Types, params: Params) -> list[tuple[Jaxpr, Types]]:
 
 
 def _sums(jaxpr: Jaxpr, axes: Axes) -> bool:
-    return any(is_psum(eqn.primitive) and not axes.isdisjoint(eqn.params["axes"]) for eqn in equations(jaxpr))
+    return any(name_of(eqn.primitive) in SUMS and not axes.isdisjoint(eqn.params["axes"]) for eqn in equations(jaxpr))
 
 
 def unknown_axes(check: Check, operands: Types, params: Params) -> tuple[Types, bool]:
@@ -69,9 +68,10 @@ def type_solve(check: Check, operands: Types, params: Params) -> Typing:
 
 def transpose(wrapped: Callable[..., Any], *args: Any, **params: Any) -> Any:
     if current_marks(Untransposable):
-        raise ValueError(
-            f"jaxshim cannot give the gradient of the linear solve at {current_line()}: its operator sums across "
-            "devices, but its transpose or its solver differs between them. Give the solver only replicated values, "
-            "and before JAX 0.6 use a symmetric operator, such as that of the normal equations."
+        raise refusal(
+            for_this_check("solver-axes", "solver-rule"),
+            f"The linear solve at {current_line()} has no clear gradient: its operator sums across devices, but its "
+            "transpose or its solver differs between them. Give the solver only replicated values, and before JAX 0.6 "
+            "use a symmetric operator, such as that of the normal equations.",
         )
     return wrapped(*args, **params)

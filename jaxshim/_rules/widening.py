@@ -2,196 +2,206 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Sequence
+import collections
+import functools
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from jaxshim._jax import vma
+from jaxshim._jax.identities import pinvariant_p
 from jaxshim._jax.jaxprs import (
     Axes,
     Params,
-    called,
     in_order,
     is_array,
     is_differentiable,
     is_variable,
     like,
     opened,
-    scan_counts,
+    unary_eqn,
 )
 from jaxshim._jax.marks import marked, marks_on
 from jaxshim._jax.names import jx
+from jaxshim._jax.origins import name_of, unwrapped
 from jaxshim._jax.releases import has_vma, is_at_least
 from jaxshim._rules import primitives
 from jaxshim._rules.backward import Forward
-from jaxshim._rules.graph import Node, Scope, Step
-from jaxshim._rules.identities import pinvariant_p
+from jaxshim._rules.flow import Frame
 
 if TYPE_CHECKING:
     from jax._src.core import AbstractValue, Atom, Jaxpr, JaxprEqn, Primitive
     from jax._src.effects import Effect
 
 
-def widened(
-    top: Scope, wide: Collection[Node], linear: Collection[Node], axes: Axes, order: Sequence[Hashable]
-) -> Jaxpr:
-    return _Rewriter(top, wide, linear, axes, order).jaxpr([False] * len(top.outputs))
+def with_wide_values(top: Frame, wide: Iterable[tuple[Frame, Atom]], axes: Axes, order: Sequence[Hashable]) -> Jaxpr:
+    """`top` is a frame of `LinearValues`. `order` is that of the mesh's axes."""
+    return _Widening(wide, axes, order).jaxpr(top, (False,) * len(top.outputs), top.eqns[-1])
+
+
+class _Widening:
+    def __init__(self, wide: Iterable[tuple[Frame, Atom]], axes: Axes, order: Sequence[Hashable]) -> None:
+        self.axes, self.order = axes, order
+        self.wide: dict[Frame, set[int]] = collections.defaultdict(set)
+        for frame, variable in wide:
+            self.wide[frame].add(id(variable))
+        self._done: dict[Hashable, Jaxpr] = {}
+
+    def jaxpr(self, frame: Frame, wide_outputs: tuple[bool, ...], holder: JaxprEqn) -> Jaxpr:
+        """Every call site gets the same object."""
+        if (frame, wide_outputs) not in self._done:
+            self._done[frame, wide_outputs] = _Rewriter(self, frame).jaxpr(wide_outputs, holder)
+        return self._done[frame, wide_outputs]
 
 
 class _Rewriter:
-    def __init__(
-        self, scope: Scope, wide: Collection[Node], linear: Collection[Node], axes: Axes, order: Sequence[Hashable]
-    ) -> None:
-        self._scope, self._wide, self._linear, self._axes, self._order = scope, wide, linear, axes, order
+    def __init__(self, widening: _Widening, frame: Frame) -> None:
+        self._widening, self._frame, self._wide, self._axes = widening, frame, widening.wide[frame], widening.axes
         self._eqns: list[JaxprEqn] = []
-        self._atoms: dict[Node, Atom] = {}
-        self._retyped: dict[Node, Atom] = {}
-        """A replicated node's one pvary, or a wide node's one pinvariant."""
+        self._renamed: dict[int, Atom] = {}
+        self._retyped: dict[int, Atom] = {}
+        """A replicated value's one pvary, or a wide value's one pinvariant."""
 
-    def jaxpr(self, wide_outputs: Sequence[bool]) -> Jaxpr:
-        scope, original = self._scope, opened(self._scope.jaxpr)
-        inputs = list(map(self._define, scope.inputs))
-        for step in scope.steps:
-            if step.primitive is jx.pvary_p:
-                self._add_pvary(step)
-            elif self._is_needless_cast(step):
-                self._atoms[step.results[0]] = self._atoms[step.operands[0]]
+    def jaxpr(self, wide_outputs: Sequence[bool], holder: JaxprEqn) -> Jaxpr:
+        frame, original = self._frame, opened(self._frame.jaxpr)
+        inputs = list(map(self._define, original.invars))
+        for eqn in frame.eqns:
+            if eqn.primitive is jx.pvary_p:
+                self._add_pvary(eqn)
+            elif self._is_untouched(eqn):
+                self._eqns.append(eqn)
+            elif self._is_needless_cast(eqn):
+                self._renamed[id(eqn.outvars[0])] = self._current(eqn.invars[0])
             else:
-                self._add(step)
-        last = scope.holder or scope.steps[-1]
-        outputs = [self._read(node, wanted, last) for node, wanted in zip(scope.outputs, wide_outputs)]
+                self._add(eqn)
+        outputs = [self._read(atom, is_wide, holder) for atom, is_wide in zip(frame.outputs, wide_outputs)]
         if _same(self._eqns, original.eqns) and _same([*inputs, *outputs], [*original.invars, *original.outvars]):
-            return scope.jaxpr
+            return frame.jaxpr
         effects = self._effects(original.effects)
-        return like(scope.jaxpr, original.replace(invars=inputs, outvars=outputs, eqns=self._eqns, effects=effects))
+        return like(frame.jaxpr, original.replace(invars=inputs, outvars=outputs, eqns=self._eqns, effects=effects))
 
-    def _is_needless_cast(self, step: Step) -> bool:
+    def _is_wide(self, atom: Atom) -> bool:
+        return id(atom) in self._wide
+
+    def _current(self, atom: Atom) -> Atom:
+        return self._renamed.get(id(atom), atom)
+
+    def _is_untouched(self, eqn: JaxprEqn) -> bool:
+        if id(eqn) in self._frame.inner or not self._renamed.keys().isdisjoint(map(id, eqn.invars)):
+            return False
+        return self._wide.isdisjoint(map(id, eqn.invars)) and self._wide.isdisjoint(map(id, eqn.outvars))
+
+    def _is_needless_cast(self, eqn: JaxprEqn) -> bool:
         """A value that varies has shares for a cotangent, as a reduced one does."""
-        is_cast = step.primitive in (jx.preduced_p, jx.reduced_vary_cast_p)
-        return (
-            is_cast
-            and step.operands[0] in self._wide
-            and set(step.eqn.params["axes"]) <= vma.varying(self._atoms[step.operands[0]].aval)
-        )
+        if name_of(eqn.primitive) not in ("preduced", "reduced_vary_cast") or not self._is_wide(eqn.invars[0]):
+            return False
+        return set(eqn.params["axes"]) <= vma.varying(self._current(eqn.invars[0]).aval)
 
-    def _add(self, step: Step) -> None:
-        eqn, is_wide = step.eqn, self._wide.__contains__
-        if step.scopes:
-            wanted = [False] * (step.primitive is jx.cond_p) + list(map(is_wide, step.scopes[0].inputs))
-        elif primitives.pairs_operands_with_results(step.primitive):
-            wanted = list(map(is_wide, step.results))
-        else:  # One whose results vary already takes what comes.
-            varies = step.results and has_vma() and all(self._axes <= vma.varying(node.aval) for node in step.results)
-            is_made_wide = any(map(is_wide, step.results))
-            wanted = [is_made_wide or is_wide(node) and self._keeps_wide(step, bool(varies)) for node in step.operands]
-        operands = [self._read(node, flag, step) for node, flag in zip(step.operands, wanted)]
-        results, params = list(map(self._define, step.results)), self._params(step)
+    def _add(self, eqn: JaxprEqn) -> None:
+        operands = [self._read(atom, is_wide, eqn) for atom, is_wide in zip(eqn.invars, self._wide_operands(eqn))]
+        results, params = list(map(self._define, eqn.outvars)), self._params(eqn)
         if _same([*operands, *results], [*eqn.invars, *eqn.outvars]) and params is eqn.params:
             self._eqns.append(eqn)
             return
-        if primitives.has_backward_rule(step.primitive, params) and not marks_on(eqn, Forward):
-            eqn = marked(
-                eqn, Forward.of_types(step.primitive, [v.aval for v in eqn.invars], [v.aval for v in eqn.outvars])
-            )
-        self._eqns.append(
-            eqn.replace(invars=operands, outvars=results, params=params, effects=self._effects(eqn.effects))
-        )
+        if primitives.has_backward_rule(eqn) and not marks_on(eqn, Forward):
+            types = [[atom.aval for atom in atoms] for atoms in (eqn.invars, eqn.outvars)]
+            eqn = marked(eqn, Forward.of_types(unwrapped(eqn.primitive), *types))
+        effects = self._effects(eqn.effects)
+        self._eqns.append(eqn.replace(invars=operands, outvars=results, params=params, effects=effects))
 
-    def _keeps_wide(self, step: Step, varies: bool) -> bool:
-        """Inside a varying branch, the device that would hold the whole cotangent may not be there."""
-        return any(self._axes & vma.varying(node.aval) for node in step.scope.predicates) and (
-            varies or not step.results
-        )
+    def _wide_operands(self, eqn: JaxprEqn) -> list[bool]:
+        if id(eqn) in self._frame.inner:
+            holder, (inner, *_) = self._frame.inner[id(eqn)]
+            wide = {n for n, v in zip(holder.held[0].operands, inner.inputs) if id(v) in self._widening.wide[inner]}
+            return [n in wide for n in range(len(eqn.invars))]
+        if primitives.pairs_operands_with_results(eqn.primitive):
+            return list(map(self._is_wide, eqn.outvars))
+        if any(map(self._is_wide, eqn.outvars)):
+            return [True] * len(eqn.invars)
+        # Inside a varying branch, the device that would hold the whole cotangent of a pinvariant may not be there.
+        varies_already = all(self._axes <= vma.varying(result.aval) for result in eqn.outvars)
+        takes_wide = varies_already and bool(self._axes & self._frame.context.varying)
+        return [takes_wide and self._is_wide(atom) for atom in eqn.invars]
 
-    def _params(self, step: Step) -> dict[str, object]:
-        params, wanted = step.eqn.params, [node in self._wide for node in step.results]
-        if not step.scopes:
-            return params
-        if step.primitive is jx.scan_p:
-            start, count = scan_counts(params)
-            wanted[:count] = [node in self._wide for node in step.scopes[0].inputs[start : start + count]]
-        jaxprs = [
-            _Rewriter(each, self._wide, self._linear, self._axes, self._order).jaxpr(wanted) for each in step.scopes
-        ]
-        if _same(jaxprs, [each.jaxpr for each in step.scopes]):
-            return params
-        if step.primitive is jx.cond_p:
-            return {**params, "branches": tuple(jaxprs)}
-        return {**params, called(step.primitive, len(step.operands), params): jaxprs[0]}
+    def _params(self, eqn: JaxprEqn) -> Params:
+        if id(eqn) not in self._frame.inner:
+            return eqn.params
+        holder, inner = self._frame.inner[id(eqn)]
+        jaxprs = [self._widening.jaxpr(each, tuple(map(self._is_wide, eqn.outvars)), eqn) for each in inner]
+        return eqn.params if _same(jaxprs, [each.jaxpr for each in inner]) else holder.with_jaxprs(eqn.params, jaxprs)
 
-    def _add_pvary(self, step: Step) -> None:
-        own = frozenset(step.eqn.params["axes"])
-        for operand, result in zip(step.operands, step.results):
-            axes, atom = own, self._atoms.get(operand, operand.atom)
-            if not self._axes <= own:
-                is_wide = result in self._wide
-                atom = self._read(operand, is_wide and operand in self._wide, step)
-                axes |= self._axes if is_wide and operand not in self._wide else own
-            elif operand in self._wide or operand in self._linear and (own == self._axes or self._is_shared(operand)):
-                axes, atom = own - self._axes, self._read(operand, True, step)
-            if len(step.results) == 1 and axes == own and atom is operand.atom and result not in self._wide:
-                self._eqns.append(step.eqn)
+    def _add_pvary(self, eqn: JaxprEqn) -> None:
+        own = frozenset(eqn.params["axes"])
+        for operand, result in zip(eqn.invars, eqn.outvars):
+            axes, atom = own, self._current(operand)
+            if not self._axes <= own:  # It is along other axes, and takes these too if only its result is wide.
+                atom = self._read(operand, self._is_wide(result) and self._is_wide(operand), eqn)
+                axes |= self._axes if self._is_wide(result) and not self._is_wide(operand) else own
+            elif (
+                self._is_wide(operand) or self._frame.read(operand) and (own == self._axes or self._is_shared(operand))
+            ):
+                if own == self._axes and len(eqn.outvars) == 1 and self._is_first_pvary(operand, result):
+                    self._retyped[id(operand)] = result
+                else:
+                    axes, atom = own - self._axes, self._read(operand, True, eqn)
+            if len(eqn.outvars) == 1 and axes == own and atom is operand and not self._is_wide(result):
+                self._eqns.append(eqn)
             else:
-                self._atoms[result] = self._pvary(atom, axes, step) if axes else atom
+                self._renamed[id(result)] = self._pvary(atom, axes, eqn) if axes else atom
 
-    def _is_shared(self, node: Node) -> bool:
-        is_sum = lambda step: step.primitive is jx.pvary_p and self._axes <= set(step.eqn.params["axes"])
-        return sum(edge.target in self._wide or is_sum(edge.step) for edge in node.readers if edge.step) > 1
+    def _is_first_pvary(self, operand: Atom, result: Atom) -> bool:
+        """Whether a pvary can stay as it is, and serve the operand's later readers too."""
+        is_new = id(operand) not in self._retyped and id(operand) not in self._renamed
+        return is_new and not self._is_wide(operand) and not isinstance(result, jx.DropVar)
 
-    def _define(self, node: Node) -> Atom:
-        if node in self._wide and has_vma():
-            self._atoms[node] = jx.gensym()(vma.widened(node.aval, self._axes))
-        return self._atoms.get(node, node.atom)
+    def _is_shared(self, atom: Atom) -> bool:
+        return self._varying_uses[id(atom)] > 1
 
-    def _read(self, node: Node, wide: bool, reader: Step) -> Atom:
-        atom = self._atoms.get(node, node.atom)
-        if wide == (node in self._wide) or wide and not self._needs_pvary(node):
-            return atom
-        if node not in self._retyped:
-            if wide:
-                self._retyped[node] = self._pvary(atom, self._axes, reader)
+    @functools.cached_property
+    def _varying_uses(self) -> collections.Counter[int]:
+        uses: collections.Counter[int] = collections.Counter()
+        for eqn in self._frame.eqns:
+            is_sum = eqn.primitive is jx.pvary_p and self._axes <= set(eqn.params["axes"])
+            uses.update(id(atom) for atom, flag in zip(eqn.invars, self._wide_operands(eqn)) if flag or is_sum)
+        return uses
+
+    def _define(self, variable: Atom) -> Atom:
+        if self._is_wide(variable) and has_vma():
+            self._renamed[id(variable)] = jx.gensym()(vma.widened(variable.aval, self._axes))
+        return self._current(variable)
+
+    def _read(self, atom: Atom, as_wide: bool, reader: JaxprEqn) -> Atom:
+        current = self._current(atom)
+        if as_wide == self._is_wide(atom) or as_wide and not self._needs_pvary(atom):
+            return current
+        if id(atom) not in self._retyped:
+            if as_wide:
+                self._retyped[id(atom)] = self._pvary(current, self._axes, reader)
             else:
-                params = {"axes": in_order(self._axes, self._order)}
-                self._retyped[node] = self._emit(pinvariant_p(), atom, node.aval, params, reader)
-        return self._retyped[node]
+                params = {"axes": in_order(self._axes, self._widening.order)}
+                self._retyped[id(atom)] = self._emit(pinvariant_p(), current, atom.aval, params, reader)
+        return self._retyped[id(atom)]
 
-    def _needs_pvary(self, node: Node) -> bool:
+    def _needs_pvary(self, atom: Atom) -> bool:
         """With `check_rep`, a residual needs one only for a second derivative."""
         if has_vma():
-            return (node in self._linear or is_array(node.aval)) and not self._axes <= vma.varying(node.aval)
-        return is_variable(node.atom) and is_differentiable(node.aval)
+            return (bool(self._frame.read(atom)) or is_array(atom.aval)) and not self._axes <= vma.varying(atom.aval)
+        return is_variable(atom) and is_differentiable(atom.aval)
 
-    def _pvary(self, atom: Atom, axes: Axes, reader: Step) -> Atom:
-        params = {"axes": in_order(axes - vma.varying(atom.aval), self._order)}
-        primitive = (
-            jx.reduced_vary_cast_p if has_vma() and axes & vma.reduced_and_unreduced(atom.aval)[0] else jx.pvary_p
-        )
+    def _pvary(self, atom: Atom, axes: Axes, reader: JaxprEqn) -> Atom:
+        params = {"axes": in_order(axes - vma.varying(atom.aval), self._widening.order)}
+        is_reduced = has_vma() and axes & vma.reduced_and_unreduced(atom.aval)[0]
         groups = {} if is_at_least("0.8.1") else {"axis_index_groups": None}
+        primitive = jx.reduced_vary_cast_p if is_reduced else jx.pvary_p
         return self._emit(primitive, atom, vma.widened(atom.aval, axes), {**params, **groups}, reader)
 
-    def _emit(self, primitive: Primitive, atom: Atom, aval: AbstractValue, params: Params, reader: Step) -> Atom:
-        result = jx.gensym()(aval)
-        changes = {
-            "primitive": primitive,
-            "invars": [atom],
-            "outvars": [result],
-            "params": params,
-            "effects": frozenset(),
-        }
-        self._eqns.append(reader.eqn.replace(**changes))
+    def _emit(self, primitive: Primitive, atom: Atom, aval: AbstractValue, params: Params, reader: JaxprEqn) -> Atom:
+        self._eqns.append(unary_eqn(primitive, params, atom, result := jx.gensym()(aval), reader))
         return result
 
     def _effects(self, effects: Collection[Effect]) -> Collection[Effect]:
         """From JAX 0.10, an effect on a ref names its variable."""
-        renamed = {node.atom: atom for node, atom in self._atoms.items()} if any(map(_input_of, effects)) else {}
-        return (
-            {e.replace(renamed[_input_of(e)]) if _input_of(e) in renamed else e for e in effects}
-            if renamed
-            else effects
-        )
-
-
-def _input_of(effect: object) -> Hashable:
-    return getattr(effect, "input", None)
+        renamed = {e: self._renamed.get(id(getattr(e, "input", None))) for e in effects}
+        return {e.replace(ref) if ref else e for e, ref in renamed.items()} if any(renamed.values()) else effects
 
 
 def _same(first: Sequence[object], second: Sequence[object]) -> bool:

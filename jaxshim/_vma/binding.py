@@ -13,30 +13,34 @@ from typing import TYPE_CHECKING, Any
 
 from jaxshim._engine.edits import Edit, Switch, assign, entry, find, shadow, shared, wrap
 from jaxshim._jax import vma
+from jaxshim._jax.holders import Holder, Kind, decode
+from jaxshim._jax.identities import pvary_later
 from jaxshim._jax.jaxprs import (
     Axes,
     Params,
     Value,
-    called,
-    equations,
     is_differentiable,
     is_ref,
     jaxprs_in_params,
     opened,
     union,
-    unwrapped,
 )
+from jaxshim._jax.marks import current_marks
+from jaxshim._jax.modes import RETYPING
 from jaxshim._jax.names import jx
+from jaxshim._jax.origins import OWN, has_own_class, name_of, unwrapped
 from jaxshim._jax.vma import axes_of, manual_axes, varying, widened
-from jaxshim._rules import gradients, primitives
-from jaxshim._rules.identities import pvary_later
-from jaxshim._rules.primitives import DECLARED, is_from_jax, named_axes
+from jaxshim._rules import primitives
+from jaxshim._rules.contents import contents
+from jaxshim._rules.gradients import Written
+from jaxshim._rules.primitives import ARITHMETIC, DECLARED, named_axes
 from jaxshim._vma import hooks
 from jaxshim._vma.foreign import handles_varying_axes
-from jaxshim._vma.modes import RETYPING
 from jaxshim._vma.retyping import VMA
 
 if TYPE_CHECKING:
+    from typing import TypeGuard
+
     from jax._src.core import AbstractValue, Primitive, Var
 
 Bind = Any
@@ -71,13 +75,14 @@ def _checked_bind(original: Callable[..., Any], switch: Switch) -> Callable[...,
 
 def _needs_nothing(primitive: Primitive, operands: Sequence[Value], params: Params) -> bool:
     """A short cut for the bulk of all operations."""
-    if primitives.is_arithmetic(primitive):
+    name = name_of(primitive)
+    if name in ARITHMETIC:
         if len(operands) == 2:
             return axes_of(operands[0]) == axes_of(operands[1])
         return len(operands) < 2 or len(set(map(axes_of, operands))) < 2
-    if primitive is jx.jit_p:
+    if name == "jit":
         return _is_typed_as_traced(opened(params["jaxpr"]).invars, operands)
-    return primitive is jx.pvary_p and not jx.eager_constant_folding.value and not any(map(axes_of, operands))
+    return name == "pvary" and not jx.eager_constant_folding.value and not any(map(axes_of, operands))
 
 
 def _is_typed_as_traced(inputs: Sequence[Var], operands: Sequence[Value]) -> bool:
@@ -98,24 +103,26 @@ def bind_by_rule(bind: Bind, operands: Sequence[Value], params: Params) -> Any:
     return (BIND_RULES.get(primitive) or _kind(primitive))(bind, operands, params)
 
 
+_TYPED_ELSEWHERE = primitives.PASSING | {
+    *("cond", "scan", "while", "custom_linear_solve", "custom_lin", "new_ref", "empty_ref"),
+    *("call_hi_primitive", "call_hi_primitive_linearized"),
+    "vary_unreduced_cast",  # A pvary would make each copy of a replicated value count.
+}
+"""Each result of these follows one operand, or a patch's own rule."""
+
+
 @functools.lru_cache(maxsize=4096)
 def _kind(primitive: Primitive) -> BindRule:
-    if not is_from_jax(primitive):
+    name = name_of(primitive)
+    if not name:
         return _bind_foreign
-    if primitive in (jx.pvary_p, jx.reduced_vary_cast_p):
+    if name in ("pvary", "reduced_vary_cast"):
         return _bind_missing_pvary
-    if primitive is jx.preduced_p:
+    if name == "preduced":
         return _bind_reduced
-    if primitive is jx.vary_unreduced_cast_p:  # A pvary would make each copy of a replicated value count.
-        return _bind_as_it_is
-    if primitives.is_collective(primitive):
+    if name in primitives.COLLECTIVES or name in primitives.SELF_TYPED_COLLECTIVES:
         return bind_collective
-    # Each result of these follows one operand, a body that JAX traces afresh, or a patch's own rule.
-    typed_elsewhere = (
-        *(jx.cond_p, jx.scan_p, jx.while_p, jx.linear_solve_p, jx.custom_lin_p, jx.hijax_p, jx.hijax_linearized_p),
-        *(jx.new_ref_p, jx.empty_ref_p, jx.device_put_p, jx.optimization_barrier_p, jx.shard_alike_p),
-    )
-    if primitive in typed_elsewhere or primitive in primitives.OWN or primitives.is_higher_order(primitive):
+    if name in _TYPED_ELSEWHERE or primitive in OWN or has_own_class(primitive):
         return _bind_as_it_is
     return _bind_native
 
@@ -137,16 +144,22 @@ def _bind_varying(bind: Bind, operands: Sequence[Value], params: Params, axes: A
 
 
 def _bind_native(bind: Bind, operands: Sequence[Value], params: Params) -> Any:
-    key = called(unwrapped(bind.__self__), len(operands), params) if params else None
-    if key is None:
-        is_kernel = "subfuns" in params or "out_avals" in params
-        return bind(*operands, **params) if is_kernel else bind_common(bind, operands, params)
-    return bind_call(key, bind, operands, params)
+    if _is_call(holder := decode(bind.__self__, params)):
+        return bind_call(holder, bind, operands, params)
+    is_kernel = "subfuns" in params or "out_avals" in params
+    return bind(*operands, **params) if is_kernel else bind_common(bind, operands, params)
 
 
-def bind_call(key: str, bind: Bind, operands: Sequence[Value], params: Params) -> Any:
-    inputs = tuple(axes_of(operand) | axes for operand, axes in zip(operands, vma.input_axes(params[key])))
-    return bind(*map(vma.pvary, operands, inputs), **{**params, key: VMA.retype(params[key], inputs)})
+def _is_call(holder: Holder | None) -> TypeGuard[Holder]:
+    return holder is not None and holder.kind in (Kind.CALL, Kind.CHECKPOINT, Kind.CUSTOM)
+
+
+def bind_call(holder: Holder, bind: Bind, operands: Sequence[Value], params: Params) -> Any:
+    (held,), operands = holder.held, list(operands)
+    inputs = tuple(axes_of(operands[n]) | axes for n, axes in zip(held.operands, vma.input_axes(held.jaxpr)))
+    for position, axes in zip(held.operands, inputs):
+        operands[position] = vma.pvary(operands[position], axes)
+    return bind(*operands, **holder.with_jaxprs(params, [VMA.retype(held.jaxpr, inputs)]))
 
 
 def _bind_missing_pvary(bind: Bind, operands: Sequence[Value], params: Params) -> Any:
@@ -156,7 +169,7 @@ def _bind_missing_pvary(bind: Bind, operands: Sequence[Value], params: Params) -
     if not any(axes_of(operand).intersection(params["axes"]) for operand in operands):
         return bind(*operands, **params)
     results = [vma.pvary(operand, frozenset(params["axes"])) for operand in operands]
-    if gradients.IN_BODY.get() and not RETYPING.get():
+    if current_marks(Written):
         results = [pvary_later(result, frozenset(params["axes"])) for result in results]
     return results if bind.__self__.multiple_results else results[0]
 
@@ -204,8 +217,7 @@ def _forgotten(
     if all(axes <= varying(aval) for aval in (results if primitive.multiple_results else [results])):
         return frozenset()
     is_call = any(
-        vma.input_axes(jaxpr) == tuple(map(varying, avals))
-        and any(map(primitives.is_psum, (e.primitive for e in equations(jaxpr))))
+        vma.input_axes(jaxpr) == tuple(map(varying, avals)) and not contents(jaxpr).names.isdisjoint(primitives.SUMS)
         for jaxpr in jaxprs_in_params(params)
     )
     return frozenset() if is_call or handles_varying_axes(own, avals, params) else axes
@@ -228,13 +240,13 @@ def _abstract_eval(primitive: Primitive, own: Callable[..., Any], /, *avals: Abs
     if primitive in DECLARED:
         _, axes = DECLARED[primitive].type(axes, params, manual_axes())
         return map_results(lambda aval: vma.with_varying(aval, axes), results), effects
-    if not is_from_jax(primitive):
+    if not (name := name_of(primitive)):
         axes = _forgotten(primitive, own, avals, params, results, effects)
-    elif primitive is jx.precv_p:
+    elif name == "precv":
         axes = named_axes(primitive, params, manual_axes())
-    elif _kind(primitive) is not _bind_native or "out_avals" in params or called(primitive, len(avals), params):
+    elif _kind(primitive) is not _bind_native or "out_avals" in params or _is_call(decode(primitive, params)):
         return results, effects
-    elif effects or primitive is jx.rng_uniform_p:
+    elif effects or name == "rng_uniform":
         axes |= primitives.state_axes(primitive, effects, manual_axes()) if not any(map(is_ref, avals)) else axes
     return map_results(lambda aval: widened(aval, axes), results), effects
 
@@ -258,7 +270,6 @@ def _typecheck(wrapped: Callable[..., bool], aval: AbstractValue, x: Value, *arg
 def every_primitive() -> list[Edit]:
     bind, default = find("jax._src.core:Primitive.bind"), find("jax._src.core:Primitive.abstract_eval")
     return [
-        jx,
         entry(RESULT_RULES, jx.rng_bit_generator_p, _random_bits),
         assign("jax._src.core:Primitive.bind", lambda switch: hooks.Bind(bind, _checked_bind(bind, switch))),
         wrap("jax._src.core:typecheck", _typecheck),

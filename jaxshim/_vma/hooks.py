@@ -12,9 +12,9 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 from jaxshim._engine.edits import Switch
+from jaxshim._jax.modes import BODY
 from jaxshim._jax.names import jx
-from jaxshim._rules.gradients import IN_BODY
-from jaxshim._rules.primitives import is_from_jax
+from jaxshim._jax.origins import name_of
 
 if TYPE_CHECKING:
     from jax._src.core import Primitive
@@ -30,7 +30,7 @@ class Bind:
         if primitive is None:
             return self._checked
         # A library may keep its primitive's `bind`, to call it later inside shard_map.
-        is_plain = not self._flag.value and not IN_BODY.get() and is_from_jax(primitive)
+        is_plain = not self._flag.value and not BODY.get() and name_of(primitive)
         return MethodType(self._original if is_plain else self._checked, primitive)
 
 

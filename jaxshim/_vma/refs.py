@@ -5,22 +5,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from jaxshim._jax import vma
-from jaxshim._jax.jaxprs import (
-    NO_AXES,
-    Axes,
-    Value,
-    cached_per_jaxpr,
-    called,
-    is_ref,
-    jaxprs_in_params,
-    opened,
-    operation_in,
-    primitive_of,
-    union,
-)
-from jaxshim._jax.names import jx
+from jaxshim._jax.holders import Kind, holder_of
+from jaxshim._jax.jaxprs import NO_AXES, Axes, Value, cached_per_jaxpr, is_ref, jaxprs_in_params, opened, union
+from jaxshim._jax.origins import name_of
 from jaxshim._jax.releases import is_at_least, jax
-from jaxshim._rules.primitives import named_axes
+from jaxshim._rules.primitives import named_axes, written_refs
 
 if TYPE_CHECKING:
     from jax._src.core import Atom, Jaxpr, JaxprEqn, Primitive
@@ -31,7 +20,7 @@ def new_ref(contents: Value, **options: Any) -> Value:
 
 
 def is_write(primitive: Primitive) -> bool:
-    return primitive is jx.swap_p or primitive is jx.addupdate_p
+    return name_of(primitive) in ("swap", "addupdate")
 
 
 @cached_per_jaxpr
@@ -47,24 +36,20 @@ def written_in(jaxpr: Jaxpr) -> dict[int, Axes]:
 
 
 def _writes(eqn: JaxprEqn) -> list[tuple[Atom, Axes]]:
-    primitive, operands, params = primitive_of(eqn), eqn.invars, eqn.params
-    common = union(vma.varying(variable.aval) for variable in operands[is_write(primitive) :])
-    if is_write(primitive):
-        return [(operands[0], common)]
+    common = union(vma.varying(variable.aval) for variable in eqn.invars[is_write(eqn.primitive) :])
+    if is_write(eqn.primitive):
+        return [(eqn.invars[0], common)]
+    holder = holder_of(eqn)
+    if holder is None or holder.kind is Kind.SCOPED:
+        if not any(True for _ in jaxprs_in_params(eqn.params)):
+            return []
+        # A kernel may copy anything to any ref that it writes to.
+        axes = common | named_axes(eqn.primitive, eqn.params, vma.manual_axes())
+        return [(eqn.invars[n], axes) for n in written_refs(eqn)]
     predicate = NO_AXES
-    bodies = [(jaxpr, operands[len(operands) - len(jaxpr.invars) :]) for jaxpr in jaxprs_in_params(params)]
-    if primitive is jx.cond_p:
-        predicate = vma.varying(operands[0].aval)
-    elif primitive is jx.while_p:
-        test, split = opened(params["cond_jaxpr"]), params["cond_nconsts"]
-        predicate = union(vma.result_axes(test))
-        bodies = [(opened(params["body_jaxpr"]), operands[split:]), (test, operands[:split])]
-    elif (
-        bodies
-        and operation_in(params) is None
-        and ("grid_mapping" in params or not called(primitive, len(operands), params))
-    ):
-        # A kernel may copy anything to any ref that it takes.
-        axes = common | named_axes(primitive, params, vma.manual_axes())
-        return [(variable, axes) for variable in operands if is_ref(variable.aval)]
-    return [(inputs[n], axes | predicate) for jaxpr, inputs in bodies for n, axes in written_in(jaxpr).items()]
+    if holder.kind is Kind.COND:
+        predicate = vma.varying(eqn.invars[0].aval)
+    elif holder.kind is Kind.WHILE:
+        predicate = union(vma.result_axes(holder.held[1].jaxpr))
+    writes = [(held.operands[n], axes) for held in holder.held for n, axes in written_in(opened(held.jaxpr)).items()]
+    return [(eqn.invars[n], axes | predicate) for n, axes in writes if is_ref(eqn.invars[n].aval)]

@@ -12,15 +12,14 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from jaxshim._jax import vma
-from jaxshim._jax.context import setting
 from jaxshim._jax.jaxprs import Axes, Params, Value, cached_per_jaxpr, call, like, opened, trace
 from jaxshim._jax.marks import marking
+from jaxshim._jax.modes import AS_WRITTEN, RETYPING, setting
 from jaxshim._jax.names import jx
 from jaxshim._jax.vma import axes_of, input_axes, result_axes
-from jaxshim._rules import gradients
+from jaxshim._rules.contents import contents
 from jaxshim._rules.control_flow import Rule, Types
-from jaxshim._rules.variance import Added
-from jaxshim._vma.modes import AS_WRITTEN, RETYPING
+from jaxshim._rules.gradients import Added, Gradient
 from jaxshim._vma.replaying import call_as_written
 
 if TYPE_CHECKING:
@@ -39,9 +38,8 @@ class Vma:
 
     def retype(self, jaxpr: Jaxpr, inputs: Types, results: Types = ()) -> Jaxpr:
         """The jaxpr whose inputs and results vary along at least these axes."""
-        as_written = AS_WRITTEN.get() and bool(gradients.TAKEN)
         if any(wanted - axes for wanted, axes in zip(inputs, input_axes(jaxpr))):
-            jaxpr = _retraced(jaxpr, inputs, result_axes(jaxpr), as_written)
+            jaxpr = _retraced(jaxpr, inputs, result_axes(jaxpr), AS_WRITTEN.get())
         if any(wanted - axes for wanted, axes in zip(results, result_axes(jaxpr))):
             jaxpr = _with_results(jaxpr, results)
         return jaxpr
@@ -53,7 +51,8 @@ VMA = Vma()
 @cached_per_jaxpr
 def _retraced(jaxpr: Jaxpr, inputs: Types, results: Types, as_written: bool) -> Jaxpr:
     def evaluate(*args: Value) -> list[Value]:
-        return add_pvary((call_as_written if as_written else call)(jaxpr, *args), results)
+        has_gradient = as_written and contents(jaxpr).marked(Gradient)
+        return add_pvary((call_as_written if has_gradient else call)(jaxpr, *args), results)
 
     avals = [vma.widened(variable.aval, axes) for variable, axes in zip(opened(jaxpr).invars, inputs)]
     with contextlib.nullcontext() if jx.auto_pcast is None else jx.auto_pcast(True), setting(RETYPING, True):

@@ -7,38 +7,32 @@ says what to make of the cotangents that it gives.
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from jaxshim._engine.edits import Edit, wrap_entry
+from jaxshim._hooks.gradients import RULE_REVIEWS
 from jaxshim._jax import vma
-from jaxshim._jax.context import setting
-from jaxshim._jax.jaxprs import NO_AXES, Axes, Params, Value, is_array, jaxprs_in_params, trace, union
-from jaxshim._jax.marks import marking
+from jaxshim._jax.identities import as_share, from_unreduced, pinvariant
+from jaxshim._jax.jaxprs import NO_AXES, Axes, Params, Value, is_array, trace, union
+from jaxshim._jax.marks import current_marks, marking
+from jaxshim._jax.modes import AS_WRITTEN, FORWARD, OWN_AXES, setting
 from jaxshim._jax.names import jx
 from jaxshim._jax.recording import Recording
 from jaxshim._jax.releases import jax, lax
 from jaxshim._jax.vma import axes_of, varying
 from jaxshim._rules import primitives
-from jaxshim._rules.backward import Cotangent, Forward, Output, Plan, Rule
-from jaxshim._rules.gradients import IN_RULE, InRule, Sum, is_absent, is_linear_input
-from jaxshim._rules.graph import Graph
-from jaxshim._rules.identities import as_share, pinvariant
+from jaxshim._rules.backward import BackwardRule, Cotangent, Forward, Operand, Plan
+from jaxshim._rules.contents import contents_of
+from jaxshim._rules.gradients import InRule, Sum, is_absent, is_linear_input
 from jaxshim._rules.variance import Variance
 from jaxshim._vma.binding import Bind
-from jaxshim._vma.modes import AS_WRITTEN
 from jaxshim._vma.unsumming import call_unsummed, without_unused_sums
 
 if TYPE_CHECKING:
-    from jax._src.core import AbstractValue, Primitive
-
-OWN_AXES: contextvars.ContextVar[Axes] = contextvars.ContextVar("own_axes", default=NO_AXES)
-"""Along these, the cotangents of the running backward pass vary though their primals do not."""
-
-_differentiating: contextvars.ContextVar[Forward | None] = contextvars.ContextVar("differentiating", default=None)
+    from jax._src.core import AbstractValue, Jaxpr, Primitive
 
 
 def differentiate(wrapped: Callable[..., Any], *args: Any, **params: Any) -> Any:
@@ -46,30 +40,25 @@ def differentiate(wrapped: Callable[..., Any], *args: Any, **params: Any) -> Any
     if not vma.is_checking():
         return wrapped(*args, **params)
     forward, recording = Forward(), Recording(getattr(wrapped, "__self__", None))
-    with setting(_differentiating, forward):
+    with setting(FORWARD, forward):
         results = wrapped(*args, **params)
     primals = results[0] if isinstance(results, tuple) else results
     forward.results = list(map(axes_of, primals))
-    if any(axes != vma.manual_axes() for axes in (*forward.results, *map(axes_of, _tracers(args)))):
-        forward.read(recording, primals, vma.manual_sizes())
+    forward.read(recording, primals, vma.manual_sizes())
     if not isinstance(results, tuple) or not callable(results[-1]):
         return results
 
     def linearized(*args: Any) -> Any:
-        with setting(_differentiating, forward):
+        with setting(FORWARD, forward):
             return results[-1](*args)
 
     return (*results[:-1], linearized)
 
 
-def _tracers(args: Sequence[Any]) -> list[Value]:
-    return [x for arg in args for x in (arg if isinstance(arg, (list, tuple)) else [arg]) if isinstance(x, jx.Tracer)]
-
-
 def bind_linear(bind: Bind, operands: Sequence[Value], params: Params) -> Any:
     """Bind what stands for a backward rule. The first time, its types are noted."""
     forward = own_mark(bind.__self__)
-    if forward is None and (forward := _differentiating.get()):
+    if forward is None and (forward := FORWARD.get()):
         forward.primitive, forward.operands = bind.__self__, list(map(axes_of, operands))
     elif forward and AS_WRITTEN.get() and "out_avals" in params:
         forward = _widened(forward, list(map(axes_of, operands)))
@@ -83,8 +72,8 @@ def bind_linear(bind: Bind, operands: Sequence[Value], params: Params) -> Any:
 def _widened(forward: Forward, operands: Sequence[Axes]) -> Forward:
     """As if the call had been made on these types."""
     further = union(new - old for new, old in zip(operands, forward.operands))
-    summed = forward.summed or [NO_AXES] * len(forward.results)
-    results = [axes | further - sums for axes, sums in zip(forward.results, summed)]
+    exchanged = forward.exchanged or [NO_AXES] * len(forward.results)
+    results = [axes | further - each for axes, each in zip(forward.results, exchanged)]
     return dataclasses.replace(forward, operands=operands, results=results)
 
 
@@ -99,8 +88,7 @@ def keeping_types(
 
 def own_mark(primitive: Primitive) -> Forward | None:
     """That of the equation which JAX is evaluating or transposing."""
-    stack = jx.current_name_stack().stack
-    marks = [each for each in stack if isinstance(each, (Forward, InRule))]
+    marks = current_marks(Forward, InRule)
     return marks[-1] if marks and isinstance(marks[-1], Forward) and marks[-1].primitive is primitive else None
 
 
@@ -121,8 +109,8 @@ class _Transposition:
         forward = forward or Forward(None, actual[: len(args)], actual[len(args) :])
         kept = params.get("nz_out_flat") if len(forward.results) != len(self._cotangents) else None
         of_results = lambda each: [x for x, flag in zip(each, kept) if flag] if kept else list(each)
-        self._implicit = forward.implicit
-        self._summed = of_results(forward.summed) or [NO_AXES] * len(self._cotangents)
+        self._forward = forward
+        self._exchanged = of_results(forward.exchanged) or [NO_AXES] * len(self._cotangents)
         # Along the pass's own axes each device has a problem of its own, as if everything varied.
         own = OWN_AXES.get()
         self._own = [axes | own for axes in (*forward.operands, *of_results(forward.results))]
@@ -135,7 +123,7 @@ class _Transposition:
         everything = [*self._args, *self._cotangents]
         values = [everything[n] for n in self._values]
         positions = [n for n, x in enumerate(everything) if n in self._values or is_linear_input(x)]
-        with setting(IN_RULE, True), setting(_differentiating, None), marking(InRule()):
+        with setting(FORWARD, None), marking(InRule()):
             if len({axes for n in positions for axes in (self._own[n], self._actual[n])}) > 1:
                 results = self._run_traced(values)
             else:
@@ -173,11 +161,8 @@ class _Transposition:
         """Where all types agree, the rule sees real values as on stock JAX."""
         recording = Recording()
         results = self._call(*values)
-        eqns = recording.equations()
-        if any(primitives.is_collective(e.primitive) or any(True for _ in jaxprs_in_params(e.params)) for e in eqns):
-            graph = Graph(eqns)
-            nodes = [graph.top.find(recording.atom(x)) for x in (*values, *results)]
-            self._plan(graph, nodes[: len(values)], nodes[len(values) :])
+        if not primitives.are_silent(contents_of(recording.outline()).names) or self._forward.implicit:
+            self._plan(recording.jaxpr(values, results))
         return [self._fitted(x, n, axes_of(x)) for x, n in zip(results, self._owners)]
 
     def _run_traced(self, values: Sequence[Value]) -> list[Value]:
@@ -194,28 +179,33 @@ class _Transposition:
                 accumulator.inst()
         jaxpr = trace(call, [vma.with_varying(jx.typeof(x), self._own[n]) for n, x in zip(self._values, values)])
         jaxpr = without_unused_sums(jaxpr)
-        graph, count = Graph.of(jaxpr), len(self._owners)
-        plan, masks = self._plan(graph, graph.top.inputs, graph.top.outputs[:count])
+        (plan, masks), count = self._plan(jaxpr), len(self._owners)
         values = [as_share(vma.pvary(x, self._own[n]), masks.get(n, NO_AXES)) for n, x in zip(self._values, values)]
         results = call_unsummed(jaxpr, plan.dropped, values)
         self._rest = logs[0].unflatten(results[count:])
         return list(map(self._fitted, results[:count], self._owners, plan.shares))
 
-    def _plan(self, graph: Graph, inputs: Sequence[Any], outputs: Sequence[Any]) -> tuple[Plan, dict[int, Axes]]:
+    def _plan(self, jaxpr: Jaxpr) -> tuple[Plan, dict[int, Axes]]:
+        """Also the plan's masks, by the position among the arguments and cotangents."""
         start = len(self._args)
-        taken = {n: node for n, node in zip(self._values, inputs) if n >= start and node}
+        taken = {n: position for position, n in enumerate(self._values) if n >= start}
         cotangents = [
-            Cotangent(node, self._own[n], self._actual[n], self._summed[n - start]) for n, node in taken.items()
+            Cotangent(at, self._own[n], self._actual[n], self._exchanged[n - start]) for n, at in taken.items()
         ]
-        given = [Output(node, self._own[n], self._actual[n]) for node, n in zip(outputs, self._owners) if node]
-        rule = Rule(Variance(graph, {}, vma.manual_sizes(), typed=True), cotangents, given)
+        operands = [Operand(self._own[n], self._actual[n]) for n in self._owners]
+        variance = Variance(jaxpr, vma.input_axes(jaxpr), vma.manual_sizes(), is_typed=True)
+        rule = BackwardRule(variance, cotangents, operands)
         rule.refuse_second_sums()
-        plan = rule.plan(self._implicit, is_strict=True)
+        plan = rule.plan(self._forward, is_strict=True)
+        for review in RULE_REVIEWS.values():
+            review(variance, [plan.dropped | variance.mesh_axes - each.as_written for each in operands])
         return plan, dict(zip(taken, plan.masks))
 
     def _fitted(self, cotangent: Value, owner: int, shares: Axes) -> Value:
         """Give a cotangent the type of its operand as that is now."""
         own, actual = self._own[owner], self._actual[owner]
+        unreduced = vma.reduced_and_unreduced(jx.typeof(cotangent))[1] & actual
+        cotangent, shares = from_unreduced(cotangent, unreduced), shares | unreduced
         if summed := shares - actual:
             with marking(Sum()):
                 cotangent = lax.psum(vma.pvary(cotangent, summed), vma.ordered(summed))

@@ -7,13 +7,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from jaxshim._jax import vma
-from jaxshim._jax.context import setting
-from jaxshim._jax.jaxprs import Axes, Value, evaluate, interpret, is_jaxpr, like, opened, operation_in, trace, within
-from jaxshim._jax.marks import marks_on
-from jaxshim._jax.names import jx
+from jaxshim._jax.jaxprs import Axes, Value, evaluate, interpret, is_jaxpr, like, opened, operation_in, trace
+from jaxshim._jax.modes import AS_WRITTEN, RETYPING, setting
 from jaxshim._jax.operations import expansion
-from jaxshim._rules.gradients import Sum
-from jaxshim._vma.modes import AS_WRITTEN, RETYPING
+from jaxshim._jax.origins import name_of
+from jaxshim._rules.contents import contents_of
+from jaxshim._rules.gradients import Sum, is_added_sum
 
 if TYPE_CHECKING:
     from jax._src.core import Jaxpr, JaxprEqn
@@ -40,16 +39,16 @@ def _unsummed(eqn: JaxprEqn, operands: Sequence[Value], axes: Axes) -> Sequence[
     if _is_sum(eqn, axes):
         rest = tuple(axis for axis in eqn.params["axes"] if axis not in axes)
         return evaluate(eqn.replace(params={**eqn.params, "axes": rest}), operands) if rest else operands
-    if not any(_is_sum(each, axes) for each in within(eqn)):
+    if not axes or Sum() not in contents_of([eqn]).marks:
         return evaluate(eqn, operands)
-    if eqn.primitive is jx.hijax_p:
+    if name_of(eqn.primitive) == "call_hi_primitive":
         return call_unsummed(expansion(operation_in(eqn.params)), axes, operands)
     params = {key: _in_parameter(value, axes) for key, value in eqn.params.items()}
     return evaluate(eqn.replace(params=params), operands)
 
 
 def _is_sum(eqn: JaxprEqn, axes: Axes) -> bool:
-    return eqn.primitive is jx.psum_invariant_p and bool(marks_on(eqn, Sum)) and not axes.isdisjoint(eqn.params["axes"])
+    return is_added_sum(eqn) and not axes.isdisjoint(eqn.params["axes"])
 
 
 def _in_parameter(value: Any, axes: Axes) -> Any:

@@ -2,89 +2,94 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from jaxshim._api import PORTABLE
 from jaxshim._engine.edits import Edit, entry, wrap
 from jaxshim._engine.patch import Patch
-from jaxshim._jax.jaxprs import Value, at_any_depth, equations, primitive_of, within
-from jaxshim._jax.marks import marks_on
+from jaxshim._hooks.calls import REVIEWS, every_call
+from jaxshim._hooks.eager import BEFORE_RUNNING
+from jaxshim._hooks.gradients import RULE_REVIEWS, gradient_marks
+from jaxshim._jax import vma
+from jaxshim._jax.holders import decoder
+from jaxshim._jax.jaxprs import Axes, Value, transformed
+from jaxshim._jax.modes import BODY
 from jaxshim._jax.names import jx
-from jaxshim._jax.recording import BEFORE_RUNNING
-from jaxshim._jax.releases import EVERY, has_vma, jax, lax
+from jaxshim._jax.recording import Recording
+from jaxshim._jax.releases import EVERY, has_vma, is_at_least, jax, lax
 from jaxshim._probing import data, mapped
-from jaxshim._rep import rewriting
-from jaxshim._rules import ambiguity, gradients
-from jaxshim._rules.bodies import CURRENT, REVIEWS, Body, reviewing
-from jaxshim._rules.graph import Graph
+from jaxshim._rules import ambiguity
+from jaxshim._rules.bodies import Body
+from jaxshim._rules.contents import Contents, contents_of
+from jaxshim._rules.gradients import Gradient, Sum, Transposed
 from jaxshim._rules.variance import Variance
 
 if TYPE_CHECKING:
-    from jax._src.core import Jaxpr, JaxprEqn
-    from jax.sharding import Mesh
+    from jax._src.core import JaxprEqn
+    from jax._src.linear_util import WrappedFun
 
 
 def review(body: Body) -> None:
-    if not gradients.TAKEN or not body.is_checked or body.is_hidden() or not needs_analysis(body):
-        return
-    if has_vma():
-        findings = ambiguity.ambiguous(body)
-    elif getattr(body.function, PORTABLE, False):
-        findings = ambiguity.overcounted(body, {**types_before_rewriting(body), **ambiguity.types_in(body.variance)})
-    else:
-        return
-    for finding in findings:
-        raise finding.refusal()
+    is_judged = body.is_checked and (has_vma() or getattr(body.function, PORTABLE, False))
+    if is_judged and may_be_ambiguous(contents_of(body.recording.outline())):
+        refuse(ambiguity.ambiguous(body.variance, body.claims) if has_vma() else ambiguity.overcounted(body.variance))
 
 
-def needs_analysis(body: Body) -> bool:
-    """One pass over the equations costs a fraction of building their graph."""
-    found: set[object] = set()
-    for eqn in at_any_depth(body.recording.equations()):
-        found.add(primitive_of(eqn))
-        found.update(map(type, eqn.source_info.name_stack.stack))
-    if jx.hijax_p in found:  # Its expansion may take a gradient.
-        return True
-    is_suspect = not has_vma() or not found.isdisjoint((gradients.Sum, jx.cond_p, jx.while_p))
-    return is_suspect and gradients.Gradient in found
+def may_be_ambiguous(held: Contents) -> bool:
+    gradients = held.marked(Gradient)
+    if not has_vma():
+        return bool(gradients) and Transposed() in held.marks
+    has_implicit_sum = Sum() in held.marks and any(each.loss & each.replicated for each in gradients)
+    return has_implicit_sum or bool(gradients) and not held.names.isdisjoint(("cond", "while"))
+
+
+def refuse(found: Iterable[ambiguity.Ambiguity]) -> None:
+    for each in found:
+        raise each.refusal()
 
 
 def before_running(eqn: JaxprEqn) -> None:
     """An eager body is reviewed only once it has run, and this one would hang first."""
-    body = CURRENT.get()
-    if (
-        gradients.TAKEN
-        and body
-        and body.is_checked
-        and any(marks_on(each, gradients.Sum) for each in within(eqn) if each is not eqn)
-    ):
-        for finding in ambiguity.trapped(body.variance_so_far()):
-            raise finding.refusal()
+    body = BODY.get()
+    if body and body.is_checked and decoder(eqn.primitive) and Sum() in contents_of([eqn]).marks:
+        refuse(ambiguity.trapped(body.variance_so_far()))
 
 
-def note_rewrite(wrapped: Callable[..., Any], mesh: Mesh, jaxpr: Jaxpr, in_rep: Any, *args: Any, **kwargs: Any) -> Any:
-    if gradients.TAKEN and (body := CURRENT.get()) and getattr(body.function, PORTABLE, False):
-        body.rewritten.append((jaxpr, rewriting.varying(mesh, in_rep)))
-    return wrapped(mesh, jaxpr, in_rep, *args, **kwargs)
+def review_backward_rule(variance: Variance, claims: Sequence[Axes]) -> None:
+    if may_be_ambiguous(contents_of(variance.top.eqns)):
+        refuse(ambiguity.ambiguous(variance, claims))
 
 
-def types_before_rewriting(body: Body) -> dict[gradients.Gradient, ambiguity.Types]:
-    """Rewriting a jaxpr breaks the links of the gradients in it. The last rewrite has the final types."""
-    found = {}
-    for jaxpr, axes in dict(body.rewritten).items():
-        if any(marks_on(eqn, gradients.Gradient) for eqn in equations(jaxpr)):
-            graph = Graph.of(jaxpr)
-            found.update(
-                ambiguity.types_in(Variance(graph, dict(zip(graph.top.inputs, axes)), body.sizes, typed=False))
-            )
-    return found
+def review_jvp_rule(rule: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """What only its tangents use is no part of the body. A tangent must be replicated where its primal is."""
+    if not vma.is_checking():
+        return rule(*args, **kwargs)
+    recording = Recording()
+    pair = rule(*args, **kwargs)
+    if may_be_ambiguous(contents_of(recording.outline())):
+        results = jax.tree_util.tree_leaves(pair, is_leaf=lambda x: isinstance(x, (jx.Zero, jx.SymbolicZero)))
+        pairs = [each for each in zip(results, results[len(results) // 2 :]) if isinstance(each[1], jx.Tracer)]
+        variance = Variance(recording.jaxpr((), [tangent for _, tangent in pairs]), (), vma.manual_sizes(), True)
+        refuse(ambiguity.ambiguous(variance, [variance.mesh_axes - vma.axes_of(x) for x, _ in pairs]))
+    return pair
+
+
+def flatten_jvp(wrapped: Callable[..., Any], rule: WrappedFun, /, *args: Any, **kwargs: Any) -> Any:
+    return wrapped(transformed(rule, review_jvp_rule) if vma.is_checking() else rule, *args, **kwargs)
 
 
 def edits() -> list[Edit]:
-    rewrites = [] if has_vma() else [wrap(rewriting.rep.home(name), note_rewrite) for name in ("rewrite", "rewrite_to")]
-    guards = [entry(BEFORE_RUNNING, "ambiguous-gradients", before_running)] if has_vma() else []
-    return [reviewing, gradients.gradient_marks, entry(REVIEWS, 3, review), *guards, *rewrites]
+    shared = [every_call, gradient_marks, entry(REVIEWS, 3, review)]
+    if not has_vma():
+        return shared
+    return [
+        *shared,
+        entry(BEFORE_RUNNING, "ambiguous-gradients", before_running),
+        entry(RULE_REVIEWS, "ambiguous-gradients", review_backward_rule),
+        wrap("jax._src.custom_derivatives:_flatten_jvp", flatten_jvp),
+        *([wrap("jax._src.hijax:CustomJVPTraced.jvp", review_jvp_rule)] if is_at_least("0.11.1") else []),
+    ]
 
 
 def probe() -> None:

@@ -61,7 +61,7 @@ def pick(chosen: Value, leaf: Value) -> Value:
 
 
 def edits() -> list[Edit | WhenImported]:
-    return [jx, WhenImported(MODULE, lambda: [names, entry(names.rules, jx.shard_map_p, rule)])]
+    return [WhenImported(MODULE, lambda: [names, entry(names.rules, jx.shard_map_p, rule)])]
 
 
 def probe() -> None:

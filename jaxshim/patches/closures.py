@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 
 from jaxshim._engine.edits import Edit, entry, wrap
 from jaxshim._engine.patch import Patch, Releases
+from jaxshim._hooks.calls import every_call
 from jaxshim._jax import calls
 from jaxshim._jax.jaxprs import Value, is_array
-from jaxshim._jax.names import Names, jx
+from jaxshim._jax.names import Names
 from jaxshim._jax.releases import has_vma, jax, jnp, np
 from jaxshim._probing import data, expect, mapped, mesh_of, spec
-from jaxshim._rules.bodies import reviewing
 from jaxshim._vma.binding import OPERAND_RULES, every_primitive
 
 if TYPE_CHECKING:
@@ -82,10 +82,9 @@ def edits() -> list[Edit]:
     ]
     arguments = wrap("jax._src.interpreters.partial_eval:DynamicJaxprTrace.new_arg", new_arg)
     return [
-        jx,
         names,
         *(wrap(f"{module}:canonicalize_sharding", canonicalize) for module in holders),
-        *([every_primitive, reviewing, entry(OPERAND_RULES, "closures", enter), arguments] if has_vma() else []),
+        *([every_primitive, every_call, entry(OPERAND_RULES, "closures", enter), arguments] if has_vma() else []),
     ]
 
 

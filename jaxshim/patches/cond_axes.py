@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from jaxshim._engine.edits import Edit, entry, wrap_entry
 from jaxshim._engine.patch import Patch
+from jaxshim._hooks.gradients import BEFORE_TRANSPOSING, gradient_marks
 from jaxshim._jax import vma
 from jaxshim._jax.jaxprs import NO_AXES, Params, Value, is_array, is_variable
 from jaxshim._jax.names import jx
 from jaxshim._jax.releases import VMA
 from jaxshim._jax.vma import axes_of
 from jaxshim._probing import devices_disagree
-from jaxshim._rules import gradients, placement
+from jaxshim._rules import placement
 from jaxshim._rules.branches import Branch, cond_after
 from jaxshim._rules.control_flow import type_cond
 from jaxshim._vma import retyping
@@ -30,7 +31,7 @@ def bind_cond(bind: Bind, operands: Sequence[Value], params: Params) -> Any:
     if any(live) and bind.__self__ is jx.cond_p:
         inputs = list(map(axes_of, operands[1:]))
         branches = [Branch(jaxpr, inputs, live, index, vma.manual_sizes()) for jaxpr in params["branches"]]
-        if any(branch.moved for branch in branches):
+        if any(branch.has_moved_work for branch in branches):
             return cond_after(branches, *operands)
     return retyping.bind_typed(type_cond, (NO_AXES, *recorded), bind, operands, params)
 
@@ -51,18 +52,18 @@ def split_for_checkpoint(wrapped: Callable[..., Any], *args: Any) -> Any:
     return (*(map(retyped, (known, staged)) if wider else (known, staged)), *flags, replaced(saved))
 
 
-def place(jaxpr: Jaxpr, linear: Sequence[bool]) -> Jaxpr:
-    return placement.place(jaxpr, linear, placement.Options(tuple(vma.manual_sizes()), saves_bytes=False))
+def place(jaxpr: Jaxpr, is_linear: Sequence[bool], _cotangents: Sequence[Value]) -> Jaxpr:
+    return placement.place(jaxpr, is_linear, placement.Options(tuple(vma.manual_sizes()), saves_bytes=False))
 
 
 def edits() -> list[Edit]:
     return [
         every_primitive,
-        gradients.gradient_marks,
+        gradient_marks,
         leave_axes_to_patch("jax._src.lax.control_flow.conditionals"),
         entry(BIND_RULES, jx.cond_p, bind_cond),
         wrap_entry(jx.checkpoint_rules, jx.cond_p, split_for_checkpoint),
-        entry(gradients.PLACEMENT, "safe", place),
+        entry(BEFORE_TRANSPOSING, 3, place),
     ]
 
 

@@ -13,18 +13,19 @@ from typing import TYPE_CHECKING, Any
 
 from jaxshim._engine.edits import Edit
 from jaxshim._engine.patch import Patch
-from jaxshim._jax.context import setting
+from jaxshim._hooks.calls import every_call
 from jaxshim._jax.jaxprs import Params, Value, call, is_differentiable, trace, type_of
 from jaxshim._jax.marks import marking
+from jaxshim._jax.modes import BODY, BRANCH_RULES, setting
 from jaxshim._jax.names import jx
-from jaxshim._jax.releases import REP
+from jaxshim._jax.releases import REP, is_at_least
 from jaxshim._probing import devices_disagree
 from jaxshim._rep import custom_rules, rewriting
 from jaxshim._rep.rewriting import Rep, varying
-from jaxshim._rules import placement
 from jaxshim._rules.backward import Forward
 from jaxshim._rules.branches import Branch, cond_after
 from jaxshim._rules.control_flow import Check, Types, Typing, type_cond
+from jaxshim._rules.linear_jaxprs import Varying
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
@@ -38,24 +39,30 @@ def type_widened(check: Check, operands: Types, params: Params) -> Typing:
     )
 
 
+def may_save_bytes() -> bool:
+    """On a partly manual mesh, the oldest XLA aborts on a replicated operand that was computed just before a cond."""
+    body = BODY.get()
+    return is_at_least("0.4.32") or body is None or not body.is_partly_manual
+
+
 def rewrite(mesh: Mesh, reps: Sequence[Rep], *operands: Value, **params: Any) -> tuple[list[Value], list[Any]]:
     (index, *inputs), jaxprs = varying(mesh, reps), params["branches"]
     live = [is_differentiable(v.aval) and not index <= axes for v, axes in zip(jaxprs[0].jaxpr.invars, inputs)]
     own_types: dict[int, Forward] = {}
     if any(live):
-        branches = [Branch(jaxpr, inputs, live, index, mesh.shape) for jaxpr in jaxprs]
-        if any(branch.moved for branch in branches):
+        branches = [Branch(jaxpr, inputs, live, index, mesh.shape, may_save_bytes()) for jaxpr in jaxprs]
+        if any(branch.has_moved_work for branch in branches):
             jaxpr = trace(functools.partial(cond_after, branches), map(type_of, operands))
             jaxpr, results = rewriting.rewritten(mesh, jaxpr, reps)
             return call(jaxpr, *operands), results
         own_types = {key: types for jaxpr in jaxprs for key, types in custom_rules.types_in(mesh, jaxpr, inputs)}
-    mark = marking(placement.Varying()) if index else contextlib.nullcontext()
-    with setting(custom_rules.OWN_TYPES, {**own_types, **custom_rules.OWN_TYPES.get()}), mark:
+    mark = marking(Varying()) if index else contextlib.nullcontext()
+    with setting(BRANCH_RULES, {**own_types, **BRANCH_RULES.get()}), mark:
         return rewriting.rewrite_by(type_widened, jx.cond_p, mesh, reps, *operands, **params)
 
 
 def edits() -> list[Edit]:
-    return rewriting.rules(jx.cond_p, functools.partial(rewriting.check_by, type_cond), rewrite)
+    return [every_call, *rewriting.rules(jx.cond_p, functools.partial(rewriting.check_by, type_cond), rewrite)]
 
 
 PATCH = Patch(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from jaxshim._engine.edits import Edit, wrap
 from jaxshim._engine.patch import Patch
 from jaxshim._jax import vma
-from jaxshim._jax.jaxprs import NO_AXES, Axes, around, union
+from jaxshim._jax.jaxprs import NO_AXES, Axes, transformed, union
 from jaxshim._jax.names import jx
 from jaxshim._jax.releases import VMA, is_at_least, jax
 from jaxshim._jax.vma import axes_of, varying, widened, with_varying
@@ -59,8 +59,8 @@ def flatten_jvp(wrapped: Callable[..., Any], rule: WrappedFun, /, *args: Any, **
         tangents.clear()  # The rule outlives its trace.
         return results
 
-    flat_rule, out_type = wrapped(around(rule, before_check), *args, **kwargs)
-    return around(flat_rule, after_check), out_type
+    flat_rule, out_type = wrapped(transformed(rule, before_check), *args, **kwargs)
+    return transformed(flat_rule, after_check), out_type
 
 
 def stand_in(primal: Any, tangent: Any) -> Any:
@@ -78,7 +78,7 @@ def lift_jvp(wrapped: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return joined(given, results, [NO_AXES] * (len(results) // 2))
 
     rule = wrapped(*args, **kwargs)
-    return around(rule, join) if vma.is_checking() else rule
+    return transformed(rule, join) if vma.is_checking() else rule
 
 
 def hijax_jvp(wrapped: Any, primals: Any, tangents: Any, *args: Any, **kwargs: Any) -> Any:

@@ -8,7 +8,8 @@ from typing import Any
 from jaxshim._engine.edits import Edit, wrap
 from jaxshim._engine.patch import Patch
 from jaxshim._jax.jaxprs import in_order
-from jaxshim._jax.names import jx, target
+from jaxshim._jax.lines import current_line
+from jaxshim._jax.names import target
 from jaxshim._jax.recording import Recording
 from jaxshim._jax.releases import REP, jax
 from jaxshim._probing import data, expect, gradient
@@ -26,8 +27,8 @@ def process(wrapped: Any, primitive: Any, function: Any, rule: Any, tracers: Any
         for primal, tangent in zip(axes, found[count:]):
             if wider := in_order(tangent - primal, mesh.axis_names):
                 raise TypeError(
-                    f"A custom_jvp rule gives a tangent that varies along {wider}, but the function's result does "
-                    f"not. Return jaxshim.pvary(result, {wider}) from the function."
+                    f"The custom_jvp rule of the call at {current_line()} gives a tangent that varies along {wider}, "
+                    f"but the function's result does not. Return jaxshim.pvary(result, {wider}) from the function."
                 )
         return [typed_as(args[0]._trace, x, each) for x, each in zip(results, axes * 2)]
 
@@ -35,7 +36,7 @@ def process(wrapped: Any, primitive: Any, function: Any, rule: Any, tracers: Any
 
 
 def edits() -> list[Edit]:
-    return [jx, custom_rules.names, wrap(target("shard_map:RewriteTrace.process_custom_jvp_call"), process)]
+    return [custom_rules.names, wrap(target("shard_map:RewriteTrace.process_custom_jvp_call"), process)]
 
 
 def probe() -> None:

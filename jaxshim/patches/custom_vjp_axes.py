@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 from jaxshim._engine.edits import Edit, entry, wrap, wrap_entry
 from jaxshim._engine.patch import Patch
+from jaxshim._hooks.gradients import gradient_marks
 from jaxshim._jax import vma
-from jaxshim._jax.jaxprs import around
+from jaxshim._jax.jaxprs import transformed
 from jaxshim._jax.names import jx
 from jaxshim._jax.releases import VMA, is_at_least, jax
 from jaxshim._probing import data, expect, gradient
-from jaxshim._rules import gradients
 from jaxshim._vma import transposing
 from jaxshim._vma.binding import BIND_RULES, every_primitive, leave_axes_to_patch
 from jaxshim._vma.promises import promised_axes, promises
@@ -38,7 +38,7 @@ def flatten_fwd(wrapped: Callable[..., Any], rule: WrappedFun, /, *args: Any, **
         results, structure = jax.tree_util.tree_flatten(pair[0])
         return structure.unflatten(list(map(vma.pvary, results, promised_axes(args[-1], len(results))))), pair[1]
 
-    return wrapped(around(rule, forward) if vma.is_checking() else rule, *args, **kwargs)
+    return wrapped(transformed(rule, forward) if vma.is_checking() else rule, *args, **kwargs)
 
 
 def edits() -> list[Edit]:
@@ -46,7 +46,7 @@ def edits() -> list[Edit]:
     return [
         every_primitive,
         promises,
-        gradients.gradient_marks,
+        gradient_marks,
         leave_axes_to_patch(MODULE),
         wrap(f"{MODULE}:_flatten_fwd", flatten_fwd, ends_with=["maybe_out_type"]),
         *(

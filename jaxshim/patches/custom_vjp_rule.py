@@ -12,17 +12,22 @@ from typing import TYPE_CHECKING, Any
 
 from jaxshim._engine.edits import Edit, entry, wrap
 from jaxshim._engine.patch import Patch
+from jaxshim._hooks.eager import eager_equations
+from jaxshim._jax.identities import as_share, pinvariant
 from jaxshim._jax.jaxprs import NO_AXES, Axes, Value, call, closed, is_array, trace, type_of
+from jaxshim._jax.marks import marking
+from jaxshim._jax.modes import BRANCH_RULES
 from jaxshim._jax.names import Names, jx, target
-from jaxshim._jax.recording import Recording, eager_notes
+from jaxshim._jax.recording import Recording
 from jaxshim._jax.releases import REP, jax
 from jaxshim._probing import data, expect, gradient
 from jaxshim._rep import custom_rules, rewriting
 from jaxshim._rep.custom_rules import after, axes_of, binding, promising, typed_as, untraced
 from jaxshim._rep.rewriting import Rep, rep, varying
-from jaxshim._rules.backward import Cotangent, Forward, Output, Rule
-from jaxshim._rules.graph import Graph
-from jaxshim._rules.identities import as_share, pinvariant
+from jaxshim._rules import primitives
+from jaxshim._rules.backward import BackwardRule, Cotangent, Forward, Operand
+from jaxshim._rules.contents import contents_of
+from jaxshim._rules.gradients import InRule
 from jaxshim._rules.variance import Variance
 
 if TYPE_CHECKING:
@@ -65,7 +70,7 @@ def rewrite(mesh: Mesh, reps: Sequence[Rep], *operands: Value, fun_jaxpr: Jaxpr,
     """The same for a call that was traced earlier, as inside jit."""
     function, promised = rewriting.rewritten(mesh, fun_jaxpr, reps)
     reps, saved = reps[params["num_consts"] :], list[Any]()
-    actual, own = varying(mesh, reps), custom_rules.OWN_TYPES.get().get(id(bwd))
+    actual, own = varying(mesh, reps), BRANCH_RULES.get().get(id(bwd))
     narrowed = lambda axes, own: [a & b for a, b in zip(axes, own)]
     backward = Backward(mesh, bwd, actual, Forward(None, narrowed(actual, own.operands) if own else actual))
 
@@ -78,8 +83,7 @@ def rewrite(mesh: Mesh, reps: Sequence[Rep], *operands: Value, fun_jaxpr: Jaxpr,
         if own:
             residuals = custom_rules.typed_results(mesh, jaxpr, backward.forward.operands)[:start]
             backward.inputs = narrowed(backward.inputs, [*residuals, *own.results])
-        graph = Graph.of(fun_jaxpr)
-        backward.forward.read_graph(graph, graph.top.outputs, mesh.shape)
+        backward.forward.read_jaxpr(fun_jaxpr, mesh.shape)
         jaxpr = rewriting.CheckRep(mesh).retype(jaxpr, actual, varying(mesh, [a & b for a, b in zip(found, saved)]))
         return jaxpr.jaxpr, jaxpr.consts
 
@@ -108,15 +112,17 @@ class Backward:
         )
 
     def run(self, *tracers: Value) -> list[Value]:
-        args = untraced(tracers)
+        with marking(InRule()):
+            return self._run(untraced(tracers))
+
+    def _run(self, args: Sequence[Value]) -> list[Value]:
         actual = axes_of(self._mesh, args)
         places = [n for n, x in enumerate(args) if isinstance(x, jx.Tracer) and is_value(x)]
         types = {*self.inputs, *(actual[n] for n in places), *self._operands, *self.forward.operands}
         if len(types) == 1:  # The rule sees real values, as on stock JAX.
             recording, results = Recording(), self._rule(*args)
-            graph = Graph(recording.equations())
-            nodes = [graph.top.find(recording.atom(args[n])) for n in places]
-            self._judge(graph, dict(zip(places, nodes)), {}, actual).refuse_second_sums()
+            if not primitives.are_silent(contents_of(recording.outline()).names):
+                self._judge(recording.jaxpr([args[n] for n in places], ()), places, (), actual).refuse_second_sums()
             return results
         results, owners = [], list[int]()
 
@@ -128,10 +134,9 @@ class Backward:
             return [found[n] for n in owners]
 
         jaxpr = trace(on_arrays, [type_of(args[n]) for n in places])
-        graph = Graph.of(jaxpr)
-        rule = self._judge(graph, dict(zip(places, graph.top.inputs)), dict(zip(owners, graph.top.outputs)), actual)
+        rule = self._judge(jaxpr, places, owners, actual)
         rule.refuse_second_sums()
-        plan = rule.plan(NO_AXES, is_strict=False)
+        plan = rule.plan(Forward(), is_strict=False)
         masks = [NO_AXES] * (len(places) - len(plan.masks)) + list(plan.masks)
         cotangents = call(jaxpr, *[as_share(args[n], axes, False) for n, axes in zip(places, masks)])
         for n, cotangent, shares in zip(owners, cotangents, plan.shares):
@@ -139,18 +144,19 @@ class Backward:
             results[n] = pinvariant(cotangent, axes_of(self._mesh, [cotangent])[0] - self._operands[n] - shares)
         return results
 
-    def _judge(self, graph: Graph, inputs: dict[int, Any], outputs: dict[int, Any], actual: Sequence[Axes]) -> Rule:
-        start, inputs = len(self.inputs) - len(self.forward.summed), {n: node for n, node in inputs.items() if node}
-        variance = Variance(graph, {node: self.inputs[n] for n, node in inputs.items()}, self._mesh.shape, typed=False)
+    def _judge(
+        self, jaxpr: Jaxpr, places: Sequence[int], owners: Sequence[int], actual: Sequence[Axes]
+    ) -> BackwardRule:
+        """The jaxpr takes the rule's arguments at `places`, and gives the cotangents of the operands at `owners`."""
+        start = len(self.inputs) - len(self.forward.exchanged)
+        variance = Variance(jaxpr, [self.inputs[n] for n in places], self._mesh.shape, is_typed=False)
         cotangents = [
-            Cotangent(node, self.inputs[n], actual[n], self.forward.summed[n - start])
-            for n, node in inputs.items()
+            Cotangent(position, self.inputs[n], actual[n], self.forward.exchanged[n - start])
+            for position, n in enumerate(places)
             if n >= start
         ]
-        return Rule(
-            variance,
-            cotangents,
-            [Output(node, self.forward.operands[n], self._operands[n]) for n, node in outputs.items()],
+        return BackwardRule(
+            variance, cotangents, [Operand(self.forward.operands[n], self._operands[n]) for n in owners]
         )
 
 
@@ -169,11 +175,10 @@ def maybe_perturbed(wrapped: Callable[..., bool], x: Value, *args: Any, **kwargs
 
 def edits() -> list[Edit]:
     return [
-        jx,
         rep,
         names,
         custom_rules.names,
-        eager_notes,
+        eager_equations,
         wrap(target("shard_map:RewriteTrace.process_custom_vjp_call"), process),
         entry(jx.rewrite_rules, jx.custom_vjp_call_p, rewrite),
         wrap("jax._src.custom_derivatives:_maybe_perturbed", maybe_perturbed),

@@ -1,102 +1,73 @@
-"""An eager call that JAX cannot run op by op runs under jit.
-
-Its specs and arguments tell that beforehand. A ref that the body makes or closes over shows only midway,
-and then the body's Python starts again.
-"""
+"""An eager call that JAX cannot run op by op runs under jit. Its specs and arguments tell that beforehand."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from jaxshim._api import shard_map
-from jaxshim._engine.edits import Edit, wrap
-from jaxshim._engine.edits import around as around_function
+from jaxshim._engine.edits import Edit, entry, wrap
 from jaxshim._engine.patch import Patch, Releases
-from jaxshim._jax import vma
+from jaxshim._hooks.calls import CALL_RULES, Run, every_call
+from jaxshim._jax import calls, vma
+from jaxshim._jax.calls import Call
 from jaxshim._jax.jaxprs import Params, Value, is_ref
-from jaxshim._jax.names import jx, target
+from jaxshim._jax.names import target
 from jaxshim._jax.recording import is_staging
 from jaxshim._jax.releases import is_at_least, jax
 from jaxshim._probing import data, expect, mapped, mesh_of, spec
+from jaxshim._vma.refs import new_ref
 
 if TYPE_CHECKING:
-    from jax._src.core import Primitive
+    pass
 
 
-class NeedsJit(NotImplementedError):
-    """It reaches the user only from a backward rule, which runs after the call has returned."""
-
-
-def process_primitive(
-    wrapped: Callable[..., Any], primitive: Primitive, operands: Sequence[Value], /, *args: Any, **kwargs: Any
-) -> Any:
-    if primitive in (jx.new_ref_p, jx.empty_ref_p) or any(map(holds_ref, operands)):
-        raise NeedsJit("An eager shard_map cannot use refs here. Put the call and its gradient under jax.jit.")
-    return wrapped(primitive, operands, *args, **kwargs)
+UNREDUCED = "jaxshim_unreduced"
+"""The attribute that tells a body whose specs are reduced or unreduced along some axis."""
 
 
 def holds_ref(value: object) -> bool:
     return is_ref(getattr(value, "aval", None))
 
 
-def make_map(wrapped: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    mapped = wrapped(*args, **options)
-    options = {**dict(zip(("f", "mesh", "in_specs", "out_specs", "check_rep", "auto"), args)), **options}
-    return around_function(mapped, functools.partial(run, options))
-
-
-def run(options: Params, mapped: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def run_eagerly(run: Run, call: Call, *operands: Value) -> list[Value]:
     if is_staging() or jax.config.jax_disable_jit:
-        return mapped(*args, **kwargs)
-    leaves, tree = jax.tree_util.tree_flatten(args)
-    specs = jax.tree_util.tree_leaves((options["in_specs"], options["out_specs"]), lambda each: each is None)
-    if not (any(map(holds_ref, leaves)) or is_partly_manual(options) or any(map(is_unreduced, specs))):
-        with contextlib.suppress(NeedsJit):
-            return mapped(*args, **kwargs)
-    # A spec of None passes its argument on as it is. The function is new each time, as it may read a global.
-    has_static = any(each is None for each in specs)
-    traced = {n: x for n, x in enumerate(leaves) if not has_static or isinstance(x, jax.Array) or holds_ref(x)}
-    return jax.jit(lambda given: mapped(*tree.unflatten(given.get(n, x) for n, x in enumerate(leaves)), **kwargs))(
-        traced
-    )
+        return run(*operands)
+    if not (any(map(holds_ref, operands)) or is_partly_manual(call.params) or hasattr(call.function, UNREDUCED)):
+        return run(*operands)
+    return jax.jit(lambda *operands: run(*operands))(*operands)
 
 
-def is_partly_manual(options: Params) -> bool:
+def is_partly_manual(params: Params) -> bool:
     if is_at_least("0.7") and vma.manual_axes():  # Nested, it runs op by op only with both checks on.
-        return not (options["check_vma"] and vma.is_checking())
-    if is_at_least("0.7" if options.get("check_vma", True) else "0.12"):  # It runs op by op.
+        return not (calls.is_checked(params) and vma.is_checking())
+    if is_at_least("0.7" if calls.is_checked(params) else "0.12"):  # It runs op by op.
         return False
-    if not is_at_least("0.6.1"):
-        return bool(options["auto"])
-    mesh = options["mesh"] or jx.get_abstract_mesh()
-    return bool(options["axis_names"]) and set(options["axis_names"]) < set(mesh.axis_names)
+    return len(calls.manual_sizes(params)) < len(params["mesh"].shape)
 
 
-def is_unreduced(spec: object) -> bool:
-    """From JAX 0.10, such a call runs op by op."""
-    return not is_at_least("0.10") and bool(getattr(spec, "unreduced", None) or getattr(spec, "reduced", None))
+def build(wrapped: Callable[..., Any], f: Any, *args: Any, in_specs: Any, out_specs: Any, **options: Any) -> Any:
+    """Once a call is bound, its out_specs are out of sight until the body has run."""
+    specs = jax.tree_util.tree_leaves((in_specs, out_specs))
+    if callable(f) and any(getattr(spec, "unreduced", None) or getattr(spec, "reduced", None) for spec in specs):
+        setattr(f := functools.wraps(f)(functools.partial(f)), UNREDUCED, True)
+    return wrapped(f, *args, in_specs=in_specs, out_specs=out_specs, **options)
 
 
 def edits() -> list[Edit]:
+    needs_specs = is_at_least("0.7") and not is_at_least("0.10")
     return [
-        jx,
-        wrap(target("shard_map:_shard_map"), make_map),
-        wrap(target("shard_map:ShardMapTrace.process_primitive"), process_primitive),
+        every_call,
+        entry(CALL_RULES, 1, run_eagerly),
+        *([wrap(target("shard_map:_shard_map"), build)] * needs_specs),
     ]
-
-
-def doubled_in_a_ref(x: Value) -> Value:
-    total = jax.new_ref(x) if is_at_least("0.7.2") else jax.array_ref(x)
-    total[...] += x
-    return total[...]
 
 
 def probe() -> None:
     if is_at_least("0.7.1"):
-        expect(mapped(doubled_in_a_ref)(data()), 2 * data())
+        ref = new_ref(jax.device_put(data(), jax.NamedSharding(mesh_of(i=4), spec("i"))))
+        expect(mapped(lambda ref: 2 * ref[...])(ref), 2 * data())
         return
     partly = shard_map(
         abs, mesh=mesh_of(i=2, j=2), in_specs=spec("i"), out_specs=spec("i"), axis_names={"i"}, check_vma=False
@@ -106,7 +77,7 @@ def probe() -> None:
 
 PATCH = Patch(
     name="eager-fallback",
-    summary="an eager call on a partly manual mesh, with refs or with unreduced values runs under jit "
+    summary="an eager call on a partly manual mesh, or that takes refs or unreduced values, runs under jit "
     "(with the check off too)",
     symptom="NotImplementedError or AssertionError without jit, for a call that runs under jit",
     requires={"jax": Releases("0.4.29")},

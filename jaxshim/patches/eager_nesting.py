@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING
 from jaxshim._api import shard_map
 from jaxshim._engine.edits import Edit, wrap
 from jaxshim._engine.patch import Patch, Releases
+from jaxshim._hooks.eager import NESTED_MOVES
 from jaxshim._jax import calls
 from jaxshim._jax.jaxprs import NO_AXES, Axes, Value
-from jaxshim._jax.recording import NESTED_MOVES
 from jaxshim._jax.releases import jax, np
 from jaxshim._probing import data, expect, mesh_of, spec
 

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxshim._engine.edits import Edit, entry, wrap
 from jaxshim._engine.patch import Patch
-from jaxshim._jax.jaxprs import Params, Value
+from jaxshim._jax.jaxprs import NO_AXES, Params, Value
 from jaxshim._jax.names import jx
 from jaxshim._jax.releases import VMA
-from jaxshim._jax.vma import varying, widened
+from jaxshim._jax.vma import manual_axes, varying, widened, with_varying
 from jaxshim._probing import reduce_in_groups
 from jaxshim._vma.binding import RESULT_RULES, every_primitive
+
+if TYPE_CHECKING:
+    from jax._src.core import AbstractValue
+
 
 MODULE = "jax._src.lax.parallel"
 
@@ -27,13 +31,17 @@ def psum(
     return jx.psum_p.bind(*operands, axes=axes, axis_index_groups=axis_index_groups)
 
 
-def results_of(wrapped: Callable[..., Any], avals: Sequence[Any], params: Params) -> Any:
-    results, effects = wrapped(*avals, **params)
-    if params["axis_index_groups"] is None:
-        return results, effects
-    if isinstance(results, (list, tuple)):
-        return [widened(result, varying(aval)) for result, aval in zip(results, avals)], effects
-    return widened(results, varying(avals[0])), effects
+def results_of(own: Callable[..., Any], avals: Sequence[AbstractValue], params: Params) -> Any:
+    """A result goes on varying along the axes that are reduced only within groups, or not at all."""
+    axes, manual = frozenset(params["axes"]), manual_axes()
+    if params["axis_index_groups"] is None and axes and axes <= manual:
+        return own(*avals, **params)
+    with jx.check_flag(False):
+        results, effects = own(*[with_varying(aval, NO_AXES) for aval in avals], **params)
+    kept = [varying(aval) - (axes if params["axis_index_groups"] is None else NO_AXES) for aval in avals]
+    return list(map(widened, results, kept)) if isinstance(results, (list, tuple)) else widened(
+        results, kept[0]
+    ), effects
 
 
 def edits() -> list[Edit]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from jaxshim._engine.edits import Edit, entry, wrap_entry
 from jaxshim._engine.patch import Patch, Releases
+from jaxshim._hooks.gradients import gradient_marks
 from jaxshim._jax import vma
 from jaxshim._jax.jaxprs import Axes, Params, Value, is_jaxpr, jaxprs_in_params, opened, operation_in, union
 from jaxshim._jax.names import Names, jx
@@ -18,7 +19,6 @@ from jaxshim._jax.operations import Operation, expansion
 from jaxshim._jax.releases import jax, jnp
 from jaxshim._jax.vma import axes_of, varying, widened
 from jaxshim._probing import data, expect, mapped
-from jaxshim._rules import gradients, primitives
 from jaxshim._vma import retyping, transposing
 from jaxshim._vma.binding import BIND_RULES, Bind, every_primitive, leave_axes_to_patch
 
@@ -69,13 +69,13 @@ def edits() -> list[Edit]:
     return [
         names,
         every_primitive,
-        gradients.gradient_marks,
+        gradient_marks,
         leave_axes_to_patch(MODULE),
         entry(BIND_RULES, jx.hijax_p, bind_operation),
         entry(BIND_RULES, jx.hijax_linearized_p, transposing.bind_linear),
         *(wrap_entry(table, jx.hijax_p, transposing.differentiate) for table in (jx.jvps, names.linearizations)),
         transposing.rule_edit(jx.hijax_linearized_p),
-        *([transposing.rule_edit(jx.hijax_p)] if primitives.is_linear(jx.hijax_p) else []),
+        *([transposing.rule_edit(jx.hijax_p)] if jx.hijax_p in {**jx.transposes, **jx.fancy_transposes} else []),
     ]
 
 

@@ -31,7 +31,7 @@ PATCH = Patch(
     symptom="with the check on, a gradient all-reduces in every step of a loop, or more than its weights hold",
     requires={"jax": REP},
     needs=("scan-rule",),
-    edits=lambda: [jx, wrap_entry(jx.transposes, jx.shard_map_p, transpose)],
+    edits=lambda: [wrap_entry(jx.transposes, jx.shard_map_p, transpose)],
     probe=weight_in_loop,
     fails_with="psum inside the scan",
 )

@@ -2,46 +2,40 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from jaxshim._engine.edits import Edit, entry
 from jaxshim._engine.patch import Patch
+from jaxshim._hooks.gradients import BEFORE_TRANSPOSING, gradient_marks
 from jaxshim._jax import vma
-from jaxshim._jax.jaxprs import (
-    NO_AXES,
-    Axes,
-    Params,
-    Value,
-    cached_per_jaxpr,
-    is_variable,
-    opened,
-    primitive_of,
-    scan_counts,
-)
+from jaxshim._jax.holders import Kind, decoded, holder_of
+from jaxshim._jax.jaxprs import NO_AXES, Axes, Params, Value, cached_per_jaxpr, is_variable, opened
 from jaxshim._jax.names import jx
+from jaxshim._jax.origins import name_of
 from jaxshim._jax.releases import VMA
 from jaxshim._probing import weight_in_loop
-from jaxshim._rules import gradients, placement
+from jaxshim._rules import placement
 from jaxshim._vma.binding import BEFORE_SCAN, every_primitive
 
 if TYPE_CHECKING:
     from jax._src.core import Atom, Jaxpr, JaxprEqn
 
 
-def place(jaxpr: Jaxpr, linear: Sequence[bool]) -> Jaxpr:
-    return placement.place(jaxpr, linear, placement.Options(tuple(vma.manual_sizes())))
+def place(jaxpr: Jaxpr, is_linear: Sequence[bool], cotangents: Sequence[Value]) -> Jaxpr:
+    # If a cotangent varies along more axes than its output, each device computes a separate VJP. Then only the
+    # psums that would deadlock may move, which `cond-axes` sees to.
+    if any(vma.axes_of(x) - axes for x, axes in zip(cotangents, vma.result_axes(jaxpr))):
+        return jaxpr
+    return placement.place(jaxpr, is_linear, placement.Options(tuple(vma.manual_sizes())))
 
 
 def widen_constants(operands: Sequence[Value], params: Params) -> Sequence[Value]:
     """Linearizing saves `pvary(w)` for each step, where it saves a constant `w` once. So apply that pvary first."""
-    operands, length = list(operands), params["length"]
-    for n, operand in enumerate(operands[: scan_counts(params)[0]]):
-        if isinstance(operand, jx.LinearizeTracer) and vma.axes_of(operand) != vma.manual_axes():
-            trips = length if isinstance(length, int) else 2
-            if trips > 1 and (axes := always_widened(params["jaxpr"], trips)[n]):
-                operands[n] = vma.pvary(operand, axes)
+    operands, trips = list(operands), params["length"] if isinstance(params["length"], int) else 2
+    if trips > 1 and any(isinstance(operand, jx.LinearizeTracer) for operand in operands):
+        for n, axes in enumerate(always_widened(params["jaxpr"], trips)[: decoded("scan", params).carry.start]):
+            operands[n] = vma.pvary(operands[n], axes or NO_AXES)
     return operands
 
 
@@ -57,23 +51,23 @@ def always_widened(jaxpr: Jaxpr, trips: int) -> list[Axes | None]:
 
 
 def uses_in(eqn: JaxprEqn, trips: int) -> Iterable[tuple[Atom, Axes | None]]:
-    primitive, params = primitive_of(eqn), eqn.params
-    if primitive is jx.pvary_p:
-        return [(atom, frozenset(params["axes"])) for atom in eqn.invars]
+    if eqn.primitive is jx.pvary_p:
+        return [(atom, frozenset(eqn.params["axes"])) for atom in eqn.invars]
+    holder = holder_of(eqn) if name_of(eqn.primitive) in ("jit", "cond", "scan") else None
     # A step takes one branch, so with more branches than steps this would sum more.
-    if primitive is jx.cond_p and (share := trips // len(params["branches"])):
-        branches = [[NO_AXES, *always_widened(branch, share)] for branch in params["branches"]]
-        return [use for branch in branches for use in zip(eqn.invars, branch)]
-    count = scan_counts(params)[0] if primitive is jx.scan_p else len(eqn.invars) * (primitive is jx.jit_p)
-    inner = always_widened(params["jaxpr"], trips)[:count] if count else []
-    return itertools.zip_longest(eqn.invars, inner, fillvalue=NO_AXES)
+    if holder is None or not (share := trips // len(holder.held)):
+        return [(atom, NO_AXES) for atom in eqn.invars]
+    fixed = range(holder.kind is Kind.COND, holder.carry.start if holder.is_loop else len(eqn.invars))
+    inner = [use for held in holder.held for use in zip(held.operands, always_widened(held.jaxpr, share))]
+    outer = [(atom, NO_AXES) for n, atom in enumerate(eqn.invars) if n not in fixed]
+    return [*outer, *((eqn.invars[n], axes) for n, axes in inner if n in fixed)]
 
 
 def edits() -> list[Edit]:
     return [
         every_primitive,
-        gradients.gradient_marks,
-        entry(gradients.PLACEMENT, "least", place),
+        gradient_marks,
+        entry(BEFORE_TRANSPOSING, 2, place),
         entry(BEFORE_SCAN, "hoist-pvary", widen_constants),
     ]
 

@@ -1,20 +1,24 @@
-"""ffi_call, pallas_call and pl.kernel: a result varies with the operands, unless its struct declares its axes."""
+"""ffi_call, pallas_call and pl.kernel: a result varies with the operands, unless its struct declares its axes.
+
+Where a Pallas kernel is seen not to communicate, each result varies with what it reads, whatever it declares.
+"""
 
 from __future__ import annotations
 
-import contextvars
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from jaxshim._engine.edits import Edit, WhenImported, entry, find, wrap
+from jaxshim._engine.edits import Edit, WhenImported, entry, find, shadow, wrap
 from jaxshim._engine.patch import Patch
 from jaxshim._jax import vma
 from jaxshim._jax.jaxprs import NO_AXES, Axes, Params, Value, union
+from jaxshim._jax.modes import DECLARED_SHAPES
 from jaxshim._jax.names import Names, jx
 from jaxshim._jax.releases import VMA, is_at_least, jax, lazy
 from jaxshim._jax.vma import axes_of, manual_axes, varying, widened, with_varying
 from jaxshim._probing import data, expect, gradient
 from jaxshim._rules import primitives
+from jaxshim._vma import kernels
 from jaxshim._vma.binding import BIND_RULES, RESULT_RULES, Bind, bind_common, every_primitive
 
 if TYPE_CHECKING:
@@ -23,6 +27,7 @@ if TYPE_CHECKING:
 
 PALLAS = "jax._src.pallas.pallas_call"
 MPMD = "jax._src.pallas.mpmd"
+MOSAIC_GPU = "jax._src.pallas.mosaic_gpu.core"
 names = Names(ffi_call_p="ffi:ffi_call_p", ManualAxisType="core:ManualAxisType 0.10-")
 
 
@@ -32,10 +37,6 @@ class _Results(tuple["AbstractValue", ...]):
     declared: Sequence[bool] = ()
     operands: Axes | None = None
     """Once bound. If the operands are later widened, no declaration was made for the new axes."""
-
-
-_out_shapes: contextvars.ContextVar[tuple[bool, ...]] = contextvars.ContextVar("out_shapes", default=())
-"""Whether each out_shape that Pallas has read declares its axes, until its kernel is bound."""
 
 
 def declares_axes(shape: object) -> bool:
@@ -71,10 +72,12 @@ def bind_ffi(bind: Bind, operands: Sequence[Value], params: Params) -> Any:
 
 def bind_pallas(bind: Bind, operands: Sequence[Value], params: Params) -> Any:
     # JAX's transformations bind a kernel again with types that already hold.
-    count, noted = len(params["out_avals"]), _out_shapes.get()
-    _out_shapes.set(())
+    count, noted = len(params["out_avals"]), DECLARED_SHAPES.get()
+    DECLARED_SHAPES.set(())
     declared = noted[len(noted) - count :] if len(noted) >= count else [True] * count
-    return bind_kernel("out_avals", declared, bind, operands, params)
+    if (seen := kernels.output_axes(list(map(axes_of, operands)), params)) is None:
+        return bind_kernel("out_avals", declared, bind, operands, params)
+    return bind(*operands, **{**params, "out_avals": tuple(map(widened, params["out_avals"], seen))})
 
 
 def ffi_result_avals(wrapped: Callable[..., Any], results: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
@@ -92,7 +95,7 @@ def ffi_results(own: Callable[..., Any], avals: Sequence[AbstractValue], params:
 
 def out_shape_aval(wrapped: Callable[..., AbstractValue], out_shape: Any, *args: Any, **kwargs: Any) -> AbstractValue:
     if vma.is_checking():
-        _out_shapes.set((*_out_shapes.get(), declares_axes(out_shape)))
+        DECLARED_SHAPES.set((*DECLARED_SHAPES.get(), declares_axes(out_shape)))
         if isinstance(out_shape, jax.ShapeDtypeStruct) and not declares_axes(out_shape):
             out_shape = _declared_replicated(out_shape)
     return wrapped(out_shape, *args, **kwargs)
@@ -102,6 +105,11 @@ def _declared_replicated(struct: Any) -> Any:
     if names.ManualAxisType:
         return struct.update(manual_axis_type=names.ManualAxisType())
     return struct.update(vma=NO_AXES) if hasattr(struct, "vma") else struct
+
+
+def keep_check(wrapped: Callable[..., Any], _is_on: bool) -> Any:
+    """`plgpu.kernel` turns the check off around its call, which would type every result as replicated."""
+    return wrapped(vma.is_checking())
 
 
 def pallas_edits() -> list[Edit]:
@@ -121,6 +129,11 @@ def edits() -> list[Edit | WhenImported]:
         entry(BIND_RULES, names.ffi_call_p, bind_ffi),
         entry(RESULT_RULES, names.ffi_call_p, ffi_results),
         WhenImported(PALLAS, pallas_edits),
+        *(
+            [WhenImported(MOSAIC_GPU, lambda: [shadow(f"{MOSAIC_GPU}:config", _check_vma=keep_check)])]
+            if is_at_least("0.11")
+            else []
+        ),
         *([mpmd] if is_at_least("0.9.2") else []),
     ]
 
@@ -138,7 +151,7 @@ def probe() -> None:
 
 PATCH = Patch(
     name="kernel-axes",
-    summary="ffi_call, pallas_call and pl.kernel whose output structs do not declare their varying axes",
+    summary="ffi_call and Pallas kernels whose output structs declare no varying axes, or too few",
     symptom='a silently wrong gradient after ffi_call, or "`vma` on `jax.ShapeDtypeStruct` must not be `None`"',
     requires={"jax": VMA},
     needs=("cond-axes", "loop-axes"),

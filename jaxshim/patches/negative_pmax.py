@@ -7,11 +7,11 @@ from typing import Any
 
 from jaxshim._engine.edits import Edit, wrap_entry
 from jaxshim._engine.patch import Patch, Releases
-from jaxshim._jax.names import Names
+from jaxshim._jax.names import Names, jx
 from jaxshim._jax.releases import jnp, lax
 from jaxshim._probing import data, expect, mapped
 
-names = Names(negate="jaxlib.mlir.dialects.stablehlo:negate", lowerings="interpreters.mlir:_lowerings")
+names = Names(negate="jaxlib.mlir.dialects.stablehlo:negate")
 
 
 def lower(wrapped: Callable[..., Any], context: Any, *operands: Any, **params: Any) -> Any:
@@ -23,13 +23,13 @@ def lower(wrapped: Callable[..., Any], context: Any, *operands: Any, **params: A
         own = context.replace(avals_in=[aval], avals_out=[result_aval])
         if not jnp.issubdtype(aval.dtype, jnp.floating):
             return wrapped(own, operand, **params)[0]
-        return names.negate(names.lowerings[lax.pmin_p](own, names.negate(operand), **params)[0])
+        return names.negate(jx.lowerings[lax.pmin_p](own, names.negate(operand), **params)[0])
 
     return list(map(maximum, operands, context.avals_in, context.avals_out))
 
 
 def edits() -> list[Edit]:
-    return [names, wrap_entry(names.lowerings, lax.pmax_p, lower)]
+    return [names, wrap_entry(jx.lowerings, lax.pmax_p, lower)]
 
 
 def probe() -> None:

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from jaxshim._api import shard_map
-from jaxshim._engine.edits import Edit, assign, entry, wrap
-from jaxshim._engine.edits import around as around_function
+from jaxshim._engine.edits import Edit, assign, entry
 from jaxshim._engine.patch import Patch, Releases
+from jaxshim._hooks.calls import CALL_RULES, Run, every_call
+from jaxshim._jax.calls import Call
 from jaxshim._jax.jaxprs import Value, closure_converted, union
+from jaxshim._jax.modes import BODY
 from jaxshim._jax.names import Names, jx, target
 from jaxshim._jax.releases import is_at_least, jax, lax
 from jaxshim._probing import data, expect, mesh_of, spec
 from jaxshim._rep import rewriting
 from jaxshim._rep.custom_rules import axes_of
 from jaxshim._rep.rewriting import Rep, replicated, varying
-from jaxshim._rules.bodies import CURRENT, reviewing
 
 if TYPE_CHECKING:
     from jax._src.core import Jaxpr, Primitive
@@ -24,17 +25,13 @@ if TYPE_CHECKING:
     from jax.sharding import Mesh
 
 
-names = Names(new_dynamic="core:new_dynamic -0.4.36", set_current_trace="core:set_current_trace 0.4.36-")
+names = Names(new_dynamic="core:new_dynamic -0.4.36")
 
 
-def run(mapped: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def run_nested(run: Run, _call: Call, *operands: Value) -> list[Value]:
     """What the inner body closes over must be among those operands."""
-    body = CURRENT.get()
-    return closure_converted(lambda: mapped(*args, **kwargs)) if body and body.is_checked else mapped(*args, **kwargs)
-
-
-def make_map(wrapped: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return around_function(wrapped(*args, **kwargs), run)
+    body = BODY.get()
+    return closure_converted(lambda: run(*operands)) if body and body.is_checked else run(*operands)
 
 
 def process(trace: Any, primitive: Primitive, fun: WrappedFun, tracers: Sequence[Value], **params: Any) -> list[Value]:
@@ -42,7 +39,7 @@ def process(trace: Any, primitive: Primitive, fun: WrappedFun, tracers: Sequence
         raise NotImplementedError("Before JAX 0.6, a shard_map inside a checked one must have its own check on too.")
     have = axes_of(trace.mesh, tracers)
     values = [x.val if isinstance(x, jx.RewriteTracer) else x for x in tracers]
-    with names.new_dynamic(trace.dyna) if names.new_dynamic else names.set_current_trace(trace.parent_trace):
+    with names.new_dynamic(trace.dyna) if names.new_dynamic else jx.set_current_trace(trace.parent_trace):
         operands = [rewriting.pvary(trace.mesh, x, axes, union(have)) for x, axes in zip(values, have)]
         results = primitive.bind(fun, *operands, **params)
     return [jx.RewriteTracer(trace, *replicated(trace.mesh, [union(have)]), x) for x in results]
@@ -54,9 +51,9 @@ def check(mesh: Mesh, /, *reps: Rep, jaxpr: Jaxpr, **_: Any) -> list[set[Hashabl
 
 def edits() -> list[Edit]:
     return [
-        reviewing,
+        every_call,
         names,
-        wrap(target("shard_map:_shard_map"), make_map),
+        entry(CALL_RULES, 3, run_nested),
         assign(target("shard_map:RewriteTrace.process_shard_map"), lambda _: process),
         entry(jx.check_rules, jx.shard_map_p, check),
     ]

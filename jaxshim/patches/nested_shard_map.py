@@ -6,17 +6,17 @@ tracks nothing, so its operands get a pvary to all the outer axes and its result
 
 from __future__ import annotations
 
-import contextvars
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from jaxshim._api import shard_map
-from jaxshim._engine.edits import Edit, find, wrap, wrap_entry
-from jaxshim._engine.edits import around as around_function
+from jaxshim._engine.edits import Edit, entry, find, wrap, wrap_entry
 from jaxshim._engine.patch import Patch, Releases
-from jaxshim._jax import vma
-from jaxshim._jax.context import setting
-from jaxshim._jax.jaxprs import NO_AXES, closure_converted
+from jaxshim._hooks.calls import CALL_RULES, Run, every_call
+from jaxshim._jax import calls, vma
+from jaxshim._jax.calls import Call
+from jaxshim._jax.jaxprs import NO_AXES, Value, closure_converted
+from jaxshim._jax.modes import SAVING_RESIDUALS, setting
 from jaxshim._jax.names import jx
 from jaxshim._jax.recording import is_staging
 from jaxshim._jax.releases import is_at_least, jax
@@ -32,17 +32,14 @@ if TYPE_CHECKING:
 MODULE = "jax._src.shard_map"
 PE, AD = "jax._src.interpreters.partial_eval", "jax._src.interpreters.ad"
 
-_saving_on: contextvars.ContextVar[Any] = contextvars.ContextVar("saving_on", default=None)
-"""The mesh of the shard_map whose residuals are being given their specs."""
-
 
 def save_residuals(wrapped: Callable[..., Any], *args: Any, **params: Any) -> Any:
-    with setting(_saving_on, params["mesh"] if params else args[-1].params["mesh"]):
+    with setting(SAVING_RESIDUALS, ((params or args[-1].params)["mesh"], NO_AXES)):
         return wrapped(*args, **params)
 
 
 def order_new_axes(wrapped: Callable[..., Any], mesh: Mesh, axes: Any, /, *args: Any, **kwargs: Any) -> Any:
-    is_nested = mesh is _saving_on.get() and isinstance(mesh, jax.sharding.AbstractMesh)
+    is_nested = mesh is SAVING_RESIDUALS.get()[0] and isinstance(mesh, jax.sharding.AbstractMesh)
     return wrapped(mesh, set(axes) - set(mesh.manual_axes) if is_nested else axes, *args, **kwargs)
 
 
@@ -54,16 +51,11 @@ def residual_spec(wrapped: Any, mesh: Mesh, check_vma: bool, *args: Any, **kwarg
     return wrapped(mesh, check_vma, *args, **kwargs)
 
 
-def map_unchecked(wrapped: Callable[..., Any], f: Any, *args: Any, check_vma: bool, **options: Any) -> Any:
-    mapped = wrapped(f, *args, check_vma=check_vma, **options)
-
-    def run(mapped: Callable[..., Any], *args: Any) -> Any:
-        if not vma.is_checking():
-            return mapped(*args)
-        call = lambda: closure_converted(lambda: mapped(*args), lambda value: vma.pvary(value, manual_axes()))
-        return call() if is_staging() else jax.jit(call)()  # Op by op, JAX wants both checks alike.
-
-    return mapped if check_vma else around_function(mapped, run)
+def run_unchecked(run: Run, call: Call, *operands: Value) -> list[Value]:
+    if calls.is_checked(call.params) or not vma.is_checking():
+        return run(*operands)
+    widened_call = lambda: closure_converted(lambda: run(*operands), lambda value: vma.pvary(value, manual_axes()))
+    return widened_call() if is_staging() else jax.jit(widened_call)()  # Op by op, JAX wants both checks alike.
 
 
 def inner_type(
@@ -106,7 +98,8 @@ def edits() -> list[Edit]:
         every_primitive,
         *residual_edits(),
         *lowering_edits(),
-        wrap(f"{MODULE}:_shard_map", map_unchecked),
+        every_call,
+        entry(CALL_RULES, 3, run_unchecked),
         wrap_entry(find("jax._src.core:shard_aval_handlers"), jx.ShapedArray, inner_type),
         wrap_entry(find("jax._src.core:unshard_aval_handlers"), jx.ShapedArray, outer_type),
     ]

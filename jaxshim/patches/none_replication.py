@@ -85,7 +85,6 @@ def families() -> dict[object, Callable[..., Any]]:
 
 def edits() -> list[Edit]:
     return [
-        jx,
         names,
         shadow(target("shard_map:_check_rules"), get=find_rule),
         wrap(target("shard_map:_check_rep"), check_jaxpr),

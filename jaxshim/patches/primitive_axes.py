@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 from jaxshim._engine.edits import Edit, entry, wrap
 from jaxshim._engine.patch import Patch
+from jaxshim._hooks.gradients import gradient_marks
 from jaxshim._jax import vma
+from jaxshim._jax.holders import decoded
 from jaxshim._jax.jaxprs import NO_AXES, Params, Value, opened
 from jaxshim._jax.names import jx
+from jaxshim._jax.origins import name_of
 from jaxshim._jax.releases import VMA, jax, np
 from jaxshim._jax.vma import axes_of
 from jaxshim._probing import data, expect, gradient
-from jaxshim._rules import gradients, primitives
 from jaxshim._vma import retyping, transposing
 from jaxshim._vma.binding import BIND_RULES, RESULT_RULES, Bind, bind_call, bind_common, every_primitive
 from jaxshim._vma.refs import written_in
@@ -26,7 +28,7 @@ if TYPE_CHECKING:
 def bind_linear_call(bind: Bind, operands: Sequence[Value], params: Params) -> Any:
     callee = params["callee"]
     with transposing.keeping_types(jx.linear_call_p, callee.in_avals, callee.out_avals):
-        return bind_call("callee", bind, operands, params)
+        return bind_call(decoded("linear_call", params), bind, operands, params)
 
 
 def bind_run_state(bind: Bind, operands: Sequence[Value], params: Params) -> Any:
@@ -44,14 +46,14 @@ def bind_run_state(bind: Bind, operands: Sequence[Value], params: Params) -> Any
 
 def find_transpose(wrapped: Callable[..., Any], primitive: Primitive, /, *args: Any, **kwargs: Any) -> Any:
     rule = wrapped(primitive, *args, **kwargs)
-    is_foreign = vma.is_checking() and not primitives.is_from_jax(primitive) and not primitive.call_primitive
+    is_foreign = vma.is_checking() and not name_of(primitive) and not primitive.call_primitive
     return functools.partial(transposing.transpose, primitive, rule) if is_foreign else rule
 
 
 def edits() -> list[Edit]:
     return [
         every_primitive,
-        gradients.gradient_marks,
+        gradient_marks,
         entry(BIND_RULES, jx.linear_call_p, bind_linear_call),
         entry(BIND_RULES, jx.run_state_p, bind_run_state),
         entry(RESULT_RULES, jx.run_state_p, lambda own, avals, params: own(*avals, **params)),

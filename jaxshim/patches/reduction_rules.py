@@ -27,6 +27,11 @@ def rewrite(
     named = as_axes(params["axes"]) & frozenset(mesh.axis_names)
     widened = [rewriting.pvary(mesh, x, axes, named) for x, axes in zip(operands, varying(mesh, reps))]
     if primitive is jx.psum_p and params["axis_index_groups"] is None:
+        if others := tuple(axis for axis in params["axes"] if axis not in named):  # those of a vmap
+            widened = bind(primitive, widened, {**params, "axes": others})
+            params = {**params, "axes": tuple(axis for axis in params["axes"] if axis in named)}
+        if not named:
+            return widened, list(reps)
         primitive = jx.psum_invariant_p  # whose transpose is a pbroadcast
     with marking(rewriting.Rewritten()):
         return bind(primitive, widened, params), rewriting.check_reduction(mesh, *reps, **params)

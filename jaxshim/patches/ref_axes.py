@@ -18,18 +18,20 @@ from jaxshim._jax.jaxprs import (
     Axes,
     Params,
     Value,
-    is_differentiable,
+    holds_floats,
     is_ref,
     jaxprs_in_params,
     opened,
     trace,
     union,
-    unwrapped,
 )
+from jaxshim._jax.lines import current_line
 from jaxshim._jax.names import Names, jx
+from jaxshim._jax.origins import unwrapped
 from jaxshim._jax.releases import jax, lax
 from jaxshim._jax.vma import axes_of, varying, widened, with_varying
 from jaxshim._probing import data, expect, mapped
+from jaxshim._rules.refusals import refusal
 from jaxshim._vma.binding import BIND_RULES, RESULT_RULES, WITH_REFS, Bind, bind_by_rule, every_primitive, map_results
 from jaxshim._vma.refs import is_write, new_ref, written_in
 
@@ -96,7 +98,7 @@ def _readable(ref: Value, axes: Axes) -> Value:
 
 
 def _holds_floats(operand: Value) -> bool:
-    return is_ref(aval := jx.typeof(operand)) and is_differentiable(aval.inner_aval)
+    return is_ref(aval := jx.typeof(operand)) and holds_floats(aval)
 
 
 def _is_made_here(ref: Value) -> bool:
@@ -130,9 +132,11 @@ def discharge_shard_map(wrapped: Callable[..., Any], *args: Any, **params: Any) 
     try:
         return wrapped(*args, **params)
     except jx.RepError:
-        raise ValueError(
-            "A ref that shard_map takes from outside has a spec which would require replication, but what is "
-            "written to it varies, or is written under a predicate that does. Name those axes in its spec."
+        raise refusal(
+            "ref-axes",
+            f"A ref that the shard_map at {current_line()} takes from outside has a spec which would require "
+            "replication, but what is written to it varies, or is written under a predicate that does. Name those "
+            "axes in its spec.",
         ) from None
 
 

@@ -11,8 +11,9 @@ from typing import Any
 
 from jaxshim._engine.edits import Edit, shadow
 from jaxshim._engine.patch import Patch, Releases
-from jaxshim._jax.jaxprs import closed, equations, is_ref, primitive_of
-from jaxshim._jax.names import Names, jx
+from jaxshim._jax.jaxprs import closed, equations, is_ref
+from jaxshim._jax.names import Names
+from jaxshim._jax.origins import name_of
 from jaxshim._jax.releases import lax
 from jaxshim._probing import expect, gradient
 from jaxshim._vma.refs import new_ref
@@ -21,7 +22,7 @@ names = Names(discharge_state="state.discharge:discharge_state")
 
 
 def partial_eval(wrapped: Callable[..., Any], jaxpr: Any, *args: Any, **kwargs: Any) -> Any:
-    conds = (eqn for eqn in equations(jaxpr) if primitive_of(eqn) is jx.cond_p)
+    conds = (eqn for eqn in equations(jaxpr) if name_of(eqn.primitive) == "cond")
     if any(is_ref(v.aval) for eqn in conds for v in eqn.invars) and not any(map(is_ref, jaxpr.in_avals)):
         jaxpr = closed(*names.discharge_state(jaxpr.jaxpr, jaxpr.consts))
     return wrapped(jaxpr, *args, **kwargs)
@@ -29,7 +30,6 @@ def partial_eval(wrapped: Callable[..., Any], jaxpr: Any, *args: Any, **kwargs: 
 
 def edits() -> list[Edit]:
     return [
-        jx,
         names,
         shadow("jax._src.shard_map:pe", partial_eval_jaxpr_nounits=partial_eval),
     ]

@@ -2,28 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from jaxshim._engine.edits import Edit, entry, wrap
 from jaxshim._engine.patch import Patch
-from jaxshim._jax.marks import current_line
+from jaxshim._hooks.calls import REVIEWS, every_call
+from jaxshim._jax.jaxprs import in_order
+from jaxshim._jax.lines import current_line
 from jaxshim._jax.names import jx, target
 from jaxshim._jax.releases import EVERY, is_at_least, jax
 from jaxshim._probing import data, mapped
-from jaxshim._rules.bodies import REVIEWS, Body, reviewing
-from jaxshim._rules.explaining import FalseClaim, false_claims
+from jaxshim._rules.bodies import Body
+from jaxshim._rules.explaining import Cause, Spot, name_results
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
 
 
+class FalseClaim:
+    """No tuple, since it stands as a leaf in the tree of results."""
+
+    def __init__(self, causes: Sequence[Cause]) -> None:
+        self.reasons = [cause.as_false_claim() for cause in causes]
+        self.signature = max(cause.signature() for cause in causes)
+
+
 def review(body: Body) -> None:
-    if body.is_checked and any(mistyped := body.mistyped()) and not body.is_hidden():
-        failures = false_claims(body, mistyped)
-        fails = [failures.get(position, jx.no_fail) for position in range(len(body.results))]
-        if failures:  # JAX catches this, and knows the tree that names each result.
-            raise jx.RepError(fails, *([body.tree] if is_at_least("0.9.2") else []))
+    if not body.is_checked or not any(mistyped := body.mistyped()):
+        return
+    variance, fails = body.variance, []
+    for atom, axes in zip(variance.top.outputs, mistyped):
+        false = in_order(axes & variance.axes(variance.top, atom), body.sizes)
+        fails.append(FalseClaim([Cause(variance, Spot(variance.top, atom), a) for a in false]) if false else jx.no_fail)
+    if any(each is not jx.no_fail for each in fails):  # JAX catches this, and knows the tree that names each result.
+        raise jx.RepError(fails, *([body.tree] if is_at_least("0.9.2") else []))
 
 
 def explain(
@@ -32,17 +45,21 @@ def explain(
     if not any(isinstance(each, FalseClaim) for each in fails):
         return wrapped(f, mesh, tree, specs, fails, *args, **kwargs)
     paths = [path for path, _ in jax.tree_util.tree_flatten_with_path(tree.unflatten(fails))[0]]
-    names = [f"The result{jax.tree_util.keystr(path)}" for path in paths]
-    reasons = [each.about(name) for each, name in zip(fails, names) if isinstance(each, FalseClaim)]
+    claims = [(jax.tree_util.keystr(path), each) for path, each in zip(paths, fails) if isinstance(each, FalseClaim)]
+    results: dict[str, list[str]] = {}
+    for path, claim in claims:
+        for reason in claim.reasons:
+            results.setdefault(reason, []).append(path)
+    reasons = "\n\n".join(f"{name_results(paths)} {reason}" for reason, paths in results.items())
     return (
         f"The shard_map of '{getattr(f, '__name__', f)}' at {current_line()} has out_specs which require replication "
-        "that can't be statically inferred.\n\n" + "\n\n".join(reasons)
+        f"that can't be statically inferred.\n\n{reasons}{max(claim.signature for _, claim in claims)}"
     )
 
 
 def edits() -> list[Edit]:
     message = target(f"shard_map:_inout_{'vma' if is_at_least('0.6.1') else 'rep'}_error")
-    return [reviewing, entry(REVIEWS, 2, review), wrap(message, explain)]
+    return [every_call, entry(REVIEWS, 2, review), wrap(message, explain)]
 
 
 def probe() -> None:

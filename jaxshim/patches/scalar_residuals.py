@@ -5,37 +5,32 @@ JAX also returns one for each residual, and pairs them with the wrong operands' 
 
 from __future__ import annotations
 
-import contextvars
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from jaxshim._engine.edits import Edit, shadow, wrap_entry
 from jaxshim._engine.patch import Patch, Releases
-from jaxshim._jax.context import setting
+from jaxshim._jax.modes import RESIDUAL_ZEROS, setting
 from jaxshim._jax.names import jx, target
 from jaxshim._jax.releases import jax, lax, np
 from jaxshim._probing import data, expect, mapped
 from jaxshim._rules import gradients
 
-_zeros: contextvars.ContextVar[Sequence[Any]] = contextvars.ContextVar("zeros")
-"""For each operand being transposed: a zero if it is a residual, else None."""
-
 
 def transpose(wrapped: Callable[..., Any], cotangents: Any, *operands: Any, jaxpr: Any, **params: Any) -> Any:
     zeros = [None if gradients.is_linear_input(x) else jx.Zero(v.aval) for x, v in zip(operands, jaxpr.invars)]
-    with setting(_zeros, zeros):
+    with setting(RESIDUAL_ZEROS, zeros):
         return wrapped(cotangents, *operands, jaxpr=jaxpr, **params)
 
 
 def backward_pass(wrapped: Callable[..., Any], *args: Any) -> list[Any]:
-    zeros, cotangents = _zeros.get(), wrapped(*args)
+    zeros, cotangents = RESIDUAL_ZEROS.get(), wrapped(*args)
     wanted = iter(cotangents[len(cotangents) - sum(zero is None for zero in zeros) :])
     return [next(wanted) if zero is None else zero for zero in zeros]
 
 
 def edits() -> list[Edit]:
     return [
-        jx,
         wrap_entry(jx.transposes, jx.shard_map_p, transpose),
         shadow(target("shard_map:ad"), backward_pass=backward_pass),
     ]

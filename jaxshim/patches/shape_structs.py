@@ -11,7 +11,7 @@ from typing import Any
 
 from jaxshim._engine.edits import Edit, wrap
 from jaxshim._engine.patch import Patch, Releases
-from jaxshim._jax.names import Names, jx
+from jaxshim._jax.names import Names
 from jaxshim._jax.releases import jax, lazy
 from jaxshim._jax.vma import manual_axes
 from jaxshim._probing import data, expect, mapped
@@ -36,7 +36,6 @@ def tree_equal(wrapped: Callable[..., Any], *trees: Any, **options: Any) -> Any:
 
 def edits() -> list[Edit]:
     return [
-        jx,
         Names(update="jax:ShapeDtypeStruct.update"),
         *(wrap(f"{module}:tree_equal", tree_equal) for module in ("equinox", "equinox._ad")),
     ]

@@ -9,7 +9,6 @@ from jaxshim._engine.edits import Edit, wrap
 from jaxshim._engine.patch import Patch, Releases
 from jaxshim._jax import vma
 from jaxshim._jax.jaxprs import Value, union
-from jaxshim._jax.names import jx
 from jaxshim._jax.releases import is_at_least, jax
 from jaxshim._jax.vma import axes_of
 from jaxshim._probing import data, expect, mapped
@@ -21,7 +20,7 @@ def pvary_key(wrapped: Callable[..., Any], name: str, key: Value, *args: Value, 
 
 def edits() -> list[Edit]:
     module = "jax._src.random.core" if is_at_least("0.10.2") else "jax._src.random"
-    return [jx, wrap(f"{module}:random_insert_pvary", pvary_key)]
+    return [wrap(f"{module}:random_insert_pvary", pvary_key)]
 
 
 def probe() -> None:

@@ -13,20 +13,20 @@ from typing import TYPE_CHECKING, Any
 
 from jaxshim._engine.edits import Edit, entry, shadow, wrap, wrap_entry, wrap_inside
 from jaxshim._engine.patch import Patch
+from jaxshim._hooks.gradients import gradient_marks
 from jaxshim._jax import vma
-from jaxshim._jax.context import setting
-from jaxshim._jax.jaxprs import NO_AXES, Params, Value, trace, union
+from jaxshim._jax.jaxprs import NO_AXES, Params, Value, call, trace, union
 from jaxshim._jax.marks import marking
+from jaxshim._jax.modes import AS_WRITTEN, setting
 from jaxshim._jax.names import jx
 from jaxshim._jax.releases import VMA, is_at_least, jax, jnp, lax
 from jaxshim._jax.vma import axes_of, manual_axes, varying, with_varying
 from jaxshim._probing import data, expect, gradient
-from jaxshim._rules import gradients, solves
+from jaxshim._rules import solves
 from jaxshim._rules.control_flow import fixed_point
+from jaxshim._rules.gradients import Adjoint, InRule
 from jaxshim._vma import retyping
 from jaxshim._vma.binding import BIND_RULES, RESULT_RULES, Bind, every_primitive
-from jaxshim._vma.modes import AS_WRITTEN
-from jaxshim._vma.replaying import call_once
 
 if TYPE_CHECKING:
     from jax._src.core import AbstractValue
@@ -63,14 +63,22 @@ def typed_problem(function: Callable[[Any], Any], unknown: Any) -> tuple[Callabl
 
     def once(_: Callable[[Any], Any], unknown: Any) -> Any:
         if structures:
-            return structures.pop().unflatten(call_once(jaxpr, *jax.tree_util.tree_leaves(unknown)))
+            return structures.pop().unflatten(call(jaxpr, *jax.tree_util.tree_leaves(unknown)))
         return function(unknown)
 
     return functools.partial(once, function), structure.unflatten(list(map(vma.pvary, leaves, axes)))
 
 
 def transpose_operator(wrapped: Callable[..., Any], *args: Any, **kwargs: Any) -> Callable[[Any], Any]:
-    return marking(solves.Adjoint())(wrapped(*args, **kwargs))
+    """This gradient is part of JAX's own rule, and none of the user's."""
+    with marking(Adjoint()):
+        transposed = wrapped(*args, **kwargs)
+
+    def marked(unknown: Any) -> Any:
+        with marking(InRule()), marking(Adjoint()):
+            return transposed(unknown)
+
+    return marked
 
 
 def bind_solve(bind: Bind, operands: Sequence[Value], params: Params) -> Any:
@@ -100,7 +108,7 @@ def edits() -> list[Edit]:
     matching = "auto_insert_reshard" if is_at_least("0.10.1") else "standard_insert_pvary"
     return [
         every_primitive,
-        gradients.gradient_marks,
+        gradient_marks,
         wrap_inside(f"{MODULE}:custom_linear_solve", linear_solve),
         wrap_inside(f"{MODULE}:custom_root", root),
         wrap(f"{MODULE}:_transpose_one_output", transpose_operator),

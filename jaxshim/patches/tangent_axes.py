@@ -13,15 +13,15 @@ from typing import TYPE_CHECKING, Any
 
 from jaxshim._engine.edits import Edit, wrap
 from jaxshim._engine.patch import Patch
+from jaxshim._hooks.gradients import backward_passes
 from jaxshim._jax import vma
-from jaxshim._jax.context import setting
 from jaxshim._jax.jaxprs import Value, union
+from jaxshim._jax.modes import OWN_AXES, setting
 from jaxshim._jax.names import jx
 from jaxshim._jax.releases import VMA, is_at_least, jax, jnp, np
 from jaxshim._jax.vma import axes_of, widened
 from jaxshim._probing import data, expect, mapped
 from jaxshim._rules import gradients
-from jaxshim._vma import transposing
 from jaxshim._vma.binding import every_primitive, leave_axes_to_patch
 
 if TYPE_CHECKING:
@@ -45,15 +45,13 @@ def backward_pass(
     if not vma.is_checking():
         return run(cotangents_in, *args, **kwargs)
     pairs = list(zip(cotangents_in, vma.result_axes(jaxpr)))
-    with setting(
-        transposing.OWN_AXES, transposing.OWN_AXES.get() | union(axes_of(cotangent) - axes for cotangent, axes in pairs)
-    ):
+    with setting(OWN_AXES, OWN_AXES.get() | union(axes_of(cotangent) - axes for cotangent, axes in pairs)):
         return run([x if gradients.is_absent(x) else vma.pvary(x, axes) for x, axes in pairs], *args, **kwargs)
 
 
 def check_cotangent(wrapped: Callable[..., None], total: Any, cotangent: Value, /, *args: Any, **kwargs: Any) -> None:
     """Along any other axis, a cotangent that is too wide still tells of a missing sum."""
-    if axes := transposing.OWN_AXES.get():
+    if axes := OWN_AXES.get():
         aval = cotangent.aval if isinstance(cotangent, jx.Zero) else jx.typeof(cotangent)
         total, cotangent = types.SimpleNamespace(aval=widened(total.aval, axes)), jx.Zero(widened(aval, axes))
     wrapped(total, cotangent, *args, **kwargs)
@@ -64,7 +62,7 @@ def edits() -> list[Edit]:
         every_primitive,
         leave_axes_to_patch("jax._src.api"),
         *([wrap(f"{AD}:ct_check", check_cotangent)] if is_at_least("0.8.2") else []),
-        *(wrap(name, backward_pass) for name in gradients.backward_passes()),
+        *(wrap(name, backward_pass) for name in backward_passes()),
     ]
 
 

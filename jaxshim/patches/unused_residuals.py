@@ -22,7 +22,7 @@ def split(wrapped: Callable[..., Any], *args: Any) -> Any:
 
 
 def edits() -> list[Edit]:
-    return [jx, wrap_entry(jx.checkpoint_rules, jx.shard_map_p, split)]
+    return [wrap_entry(jx.checkpoint_rules, jx.shard_map_p, split)]
 
 
 def probe() -> None:

@@ -5,17 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from jaxshim._engine.edits import Edit, around, wrap, wrap_entry
+from jaxshim._engine.edits import Edit, wrap_entry
 from jaxshim._engine.patch import Patch, Releases
-from jaxshim._jax.context import setting
 from jaxshim._jax.jaxprs import is_array
-from jaxshim._jax.names import Names, jx, target
+from jaxshim._jax.names import Names, jx
 from jaxshim._jax.releases import jax, lax
 from jaxshim._probing import data, expect, mapped
-from jaxshim._rules import branches
 
 names = Names(
-    lowerings="interpreters.mlir:_lowerings",
     manual_proto="interpreters.pxla:manual_proto",
     physical_aval="core:physical_aval",
     wrap_with_sharding_op="interpreters.mlir:wrap_with_sharding_op",
@@ -39,23 +36,10 @@ def lower(wrapped: Callable[..., Any], context: Any, *operands: Any, **params: A
     return wrapped(context, *operands, **params)
 
 
-def make_map(wrapped: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    mapped = wrapped(*args, **kwargs)
-    return around(mapped, run_partly_manual) if kwargs.get("auto", args[-1]) else mapped
-
-
-def run_partly_manual(mapped: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """On a partly manual mesh, the same bug aborts on a replicated operand that was computed just before a cond."""
-    with setting(branches.SAVES_BYTES, False):
-        return mapped(*args, **kwargs)
-
-
 def edits() -> list[Edit]:
     return [
-        jx,
         names,
-        wrap(target("shard_map:_shard_map"), make_map, ends_with=["auto"]),
-        *(wrap_entry(names.lowerings, primitive, lower) for primitive in (jx.while_p, jx.psum_invariant_p)),
+        *(wrap_entry(jx.lowerings, primitive, lower) for primitive in (jx.while_p, jx.psum_invariant_p)),
     ]
 
 

@@ -20,7 +20,7 @@ def transpose(wrapped: Callable[..., Any], cotangents: Any, *operands: Any, **pa
 
 
 def edits() -> list[Edit]:
-    return [jx, wrap_entry(jx.transposes, jx.shard_map_p, transpose)]
+    return [wrap_entry(jx.transposes, jx.shard_map_p, transpose)]
 
 
 def probe() -> None:

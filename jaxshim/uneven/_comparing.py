@@ -6,11 +6,13 @@ import hashlib
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING
 
-from jaxshim._jax.holders import checkpoint_params
+from jaxshim._jax.holders import settings_of
 from jaxshim._jax.jaxprs import Value, is_array, is_jaxpr, is_variable, opened, operation_in
 from jaxshim._jax.names import jx
 from jaxshim._jax.operations import expansion
+from jaxshim._jax.origins import name_of
 from jaxshim._jax.releases import jax, np
+from jaxshim._rules import primitives
 from jaxshim.uneven._derivatives import Rules, has_own_derivative
 from jaxshim.uneven._watching import Constant, Site
 
@@ -26,23 +28,27 @@ class Describer:
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
         self._jaxprs: dict[Jaxpr, Hashable] = {}
-        self.has_tracers = False
+        self.has_unknowns = False
+        """Whether some key holds the identity of a tracer or a rule, and so means nothing to a later call."""
 
     def operation(self, eqn: JaxprEqn) -> Hashable:
         params = eqn.params
-        if eqn.primitive is jx.hijax_p:
+        if name_of(eqn.primitive) == "call_hi_primitive":
             params = {
                 "kind": type(operation_in(params)),
                 "body": expansion(operation_in(params)) or operation_in(params),
             }
-            params["policy"] = (checkpoint_params(eqn) or {}).get("policy")
+            params["policy"] = settings_of(eqn).get("policy")
         elif has_own_derivative(eqn):
             params = {name: value for name, value in params.items() if is_jaxpr(value) or type(value) is int}
         rule = self._parameter(self._rules.of(eqn))
+        if self._rules.is_unknown(eqn):
+            # A backward rule on a shared value must see all tiles' cotangents at once. `_steps` refuses its gradient.
+            rule, self.has_unknowns = None if primitives.has_backward_rule(eqn) else id(eqn), True
         return eqn.primitive, rule, tuple((name, self._parameter(params[name])) for name in sorted(params))
 
     def constant(self, value: Value, aval: AbstractValue) -> Hashable:
-        self.has_tracers |= isinstance(value, jx.Tracer)
+        self.has_unknowns |= isinstance(value, jx.Tracer)
         if isinstance(value, jx.Tracer) or not is_array(aval) or not isinstance(aval.dtype, np.dtype):
             return id(value)
         if isinstance(value, jax.Array) and (value.size > _LARGEST_COMPARED or not value.is_fully_addressable):
@@ -77,7 +83,7 @@ class Describer:
         return (
             tuple(map(self.constant, getattr(closed, "consts", ()), (v.aval for v in jaxpr.constvars))),
             tuple(variable.aval for variable in jaxpr.invars),
-            tuple((self.operation(eqn), read(eqn.invars)) for eqn in jaxpr.eqns),
+            tuple((self.operation(eqn), read(eqn.invars)) for eqn in jaxpr.eqns if name_of(eqn.primitive) != "note"),
             read(jaxpr.outvars),
         )
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxshim._jax.jaxprs import Axes, Value
 from jaxshim._jax.releases import jnp, lax, np
@@ -17,12 +17,36 @@ Table = Any
 """A NumPy array with an entry for each device."""
 
 
+class Rows(NamedTuple):
+    """The dimensions of the arguments that are cut alike, and unevenly."""
+
+    axes: Axes
+    total: int
+    lengths: Table
+    is_split: Sequence[Sequence[bool]]
+    """For each dimension of each argument, whether it is one of them."""
+
+    def resized(self, shapes: Sequence[Shape], length: int) -> tuple[Shape, ...]:
+        return tuple(
+            tuple(length if flag else size for size, flag in zip(*pair)) for pair in zip(shapes, self.is_split)
+        )
+
+    def length_in(self, shapes: Sequence[Shape]) -> int:
+        return next(size for pair in zip(shapes, self.is_split) for size, flag in zip(*pair) if flag)
+
+
 class Layout:
     def __init__(
-        self, mesh: Mesh, sizes: Mapping[Hashable, int], specs: Sequence[PartitionSpec], shapes: Sequence[Shape]
+        self,
+        mesh: Mesh,
+        sizes: Mapping[Hashable, int],
+        specs: Sequence[PartitionSpec],
+        shapes: Sequence[Shape],
+        balanced: bool,
     ) -> None:
         """`sizes` are those of the manual axes."""
         self.mesh, self.sizes, self.specs, self._grid = mesh, sizes, specs, tuple(sizes.values())
+        self.balanced = balanced
         self.tile_sizes = [self._sizes_at(spec, shape) for spec, shape in zip(specs, shapes)]
         """For each dimension of each argument, a table."""
         tiles = [
@@ -32,6 +56,14 @@ class Layout:
         self.variants: list[tuple[Shape, ...]] = list(dict.fromkeys(tiles))
         self.variant_at = np.reshape([self.variants.index(each) for each in tiles], self._grid)
         self.uneven_axes = self.differing(self.variant_at)
+        cuts = [list(zip(axes_by_dimension(mesh, spec, len(shape)), shape)) for spec, shape in zip(specs, shapes)]
+        lengths = {
+            cut: table for pair in zip(cuts, self.tile_sizes) for cut, table in zip(*pair) if self.differing(table)
+        }
+        self.rows = [
+            Rows(frozenset(cut[0]), cut[1], table, [[each == cut for each in argument] for argument in cuts])
+            for cut, table in lengths.items()
+        ]
 
     def by_device(self, by_variant: Sequence[int]) -> Table:
         return np.asarray(by_variant)[self.variant_at]
@@ -57,9 +89,12 @@ class Layout:
         entries, variants = lines.reshape(2, -1, tile_count(self.mesh, axes))
         return {tuple(line.tolist()) for line, present in zip(entries, variants) if variant in present}
 
+    def is_empty(self, variant: int) -> bool:
+        return any(0 in shape for shape in self.variants[variant])
+
     def name(self, variant: int) -> str:
         device = dict(zip(self.sizes, np.argwhere(self.variant_at == variant)[0].tolist()))
-        kind = "empty" if any(0 in shape for shape in self.variants[variant]) else "short"
+        kind = "empty" if self.is_empty(variant) else "short"
         return f"the {kind} tile of device {device}, whose arguments have shapes {list(self.variants[variant])}"
 
     def sizes_of_result(self, spec: PartitionSpec, shapes: Sequence[Shape]) -> list[list[int]]:
@@ -87,5 +122,9 @@ class Layout:
     def _sizes_at(self, spec: PartitionSpec, shape: Shape) -> list[Table]:
         axes = axes_by_dimension(self.mesh, spec, len(shape))
         is_split = any(tile_count(self.mesh, each) > 1 for each in axes)
-        sizes = Tiling.from_spec(shape, self.mesh, spec).sizes if is_split else [(size,) for size in shape]
+        sizes = (
+            Tiling.from_spec(shape, self.mesh, spec, balanced=self.balanced).sizes
+            if is_split
+            else [(size,) for size in shape]
+        )
         return [np.take(each, self._tile_at(names)) for each, names in zip(sizes, axes)]

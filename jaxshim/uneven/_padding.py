@@ -37,11 +37,27 @@ def padded_shape(mesh: Mesh, spec: PartitionSpec, shape: Sequence[int]) -> tuple
     return tuple(size + -size % count for size, count in zip(shape, counts))
 
 
-def pad_to_divide(mesh: Mesh, spec: PartitionSpec, array: Value) -> Value:
+def pad_to_divide(mesh: Mesh, spec: PartitionSpec, array: Value, balanced: bool) -> Value:
     shape = padded_shape(mesh, spec, array.shape)
     ragged = [dimension for dimension, size in enumerate(array.shape) if size != shape[dimension]]
-    array = _whole_along(ragged, mesh, spec, pad(array, shape))
-    return placed_as_specified(mesh, spec, array)
+    for dimension in ragged if balanced else ():
+        count = tile_count(mesh, axes_by_dimension(mesh, spec, len(shape))[dimension])
+        array = _pad_short_tiles(array, dimension, count)
+    return placed_as_specified(mesh, spec, _whole_along(ragged, mesh, spec, pad(array, shape)))
+
+
+def _pad_short_tiles(array: Value, dimension: int, count: int) -> Value:
+    """Give each short tile of a balanced cut one more entry."""
+    before, after = array.shape[:dimension], array.shape[dimension + 1 :]
+    short, longer = divmod(array.shape[dimension], count)
+    first = lax.slice_in_dim(array, 0, longer * (short + 1), axis=dimension)
+    rest = lax.slice_in_dim(array, longer * (short + 1), None, axis=dimension).reshape(
+        *before, count - longer, short, *after
+    )
+    rest = pad(rest, (*before, count - longer, short + 1, *after)).reshape(
+        *before, (count - longer) * (short + 1), *after
+    )
+    return lax.concatenate([first, rest], dimension)
 
 
 def placed_as_specified(mesh: Mesh, spec: PartitionSpec, array: Value) -> Value:

@@ -10,13 +10,16 @@ from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 from jaxshim._jax import jaxprs
-from jaxshim._jax.holders import can_take_bodies, checkpoint_params, with_bodies
-from jaxshim._jax.jaxprs import NO_AXES, Axes, Value, is_array, jaxprs_in_params, scan_counts, union
-from jaxshim._jax.marks import line_of, marking
-from jaxshim._jax.names import jx
+from jaxshim._jax.holders import can_take_functions, holder_of, with_functions
+from jaxshim._jax.identities import without_gradient
+from jaxshim._jax.jaxprs import NO_AXES, Axes, Value, is_array, jaxprs_in_params, union
+from jaxshim._jax.lines import line_of
+from jaxshim._jax.marks import marking
+from jaxshim._jax.origins import name_of
 from jaxshim._jax.releases import jax, jnp, lax
 from jaxshim._rules import primitives
 from jaxshim._rules.branches import Apart
+from jaxshim._rules.contents import contents_of
 from jaxshim.uneven._padding import crop, pad, zeros
 from jaxshim.uneven._steps import Input, Item, Merged, Step
 from jaxshim.uneven._watching import weigh_p
@@ -79,12 +82,12 @@ class Runner:
 
     def _run_collective(self, steps: Sequence[Step]) -> None:
         eqn, is_alike = steps[0].eqn, len({step.operation for step in steps}) == 1
-        weights = self._merged.variants.weights
+        weights = self._merged.bodies.weights
         has_weights = any(each.primitive is weigh_p() and each.params["site"] in weights for each in jaxprs.within(eqn))
         if eqn.primitive is weigh_p():
             (operand,) = self._operands(steps)
             results = [self._weighed(operand, eqn) if has_weights else operand]
-        elif can_take_bodies(eqn) or eqn.primitive is jx.while_p:
+        elif can_take_functions(eqn):
             results = list(self._run_holder(steps))
         elif is_alike and not has_weights and self._passes_padding(steps):
             results = jaxprs.evaluate(eqn, self._operands(steps))
@@ -98,7 +101,7 @@ class Runner:
 
     def _weighed(self, operand: Value, eqn: JaxprEqn) -> Value:
         with jaxprs.at(eqn):
-            weight = self._layout.own_entry(self._merged.variants.weights[eqn.params["site"]]).astype(operand.dtype)
+            weight = self._layout.own_entry(self._merged.bodies.weights[eqn.params["site"]]).astype(operand.dtype)
             return jnp.where(weight != 0, operand, 0) * weight
 
     def _passes_padding(self, steps: Sequence[Step]) -> bool:
@@ -111,10 +114,10 @@ class Runner:
         padded = {n for shapes, _ in columns for n, sizes in enumerate(zip(*shapes)) if len(set(sizes)) > 1}
         moved = {eqn.params[name] for name in _RESHAPED if name in eqn.params and eqn.params.get("tiled")}
         is_positional = any(isinstance(axis, int) for axis in eqn.params.get("axes", ()))
-        is_plain = primitives.is_collective(eqn.primitive) and all(len(set(dtypes)) == 1 for _, dtypes in columns)
-        return is_plain and not (
-            is_positional or padded & moved or primitives.exchange_axes(eqn.primitive, eqn.params, differing)
+        is_plain = name_of(eqn.primitive) in primitives.COLLECTIVES and all(
+            len(set(dtypes)) == 1 for _, dtypes in columns
         )
+        return is_plain and not (is_positional or padded & moved or primitives.exchange_axes(eqn, differing))
 
     def _run_holder(self, steps: Sequence[Step]) -> Sequence[Value]:
         """Cut each body at its collectives too. What it closes over may differ between variants, in number too."""
@@ -132,15 +135,13 @@ class Runner:
             bodies = [_bodies(step)[number] for step in steps]
             inputs = [[Input(item, self._arrays[item]) for item in items] + passed for _, items in bodies]
             merged = self._merged
-            return Runner(
-                Merged(self._layout, merged.variants, merged.describe, [jaxpr for jaxpr, _ in bodies], inputs)
-            ).run()
+            return Runner(Merged(self._layout, merged.bodies, [jaxpr for jaxpr, _ in bodies], inputs)).run()
 
         operands = [self._arrays[item] for item in steps[0].operands[:start]]
         operands += [self._joined(items) for items in zip(*(step.operands[_closed_over(step) :] for step in steps))]
-        if eqn.primitive is jx.cond_p:
+        if name_of(eqn.primitive) == "cond":
             operands[0] = self._joined([step.operands[0] for step in steps])
-        return with_bodies(eqn, [functools.partial(run_body, n) for n in range(len(_bodies(steps[0])))], operands)
+        return with_functions(eqn, [functools.partial(run_body, n) for n in range(len(_bodies(steps[0])))], operands)
 
     def _run_stage(self, steps: Sequence[Step]) -> None:
         groups: dict[Axes, list[Step]] = collections.defaultdict(list)
@@ -179,11 +180,13 @@ class Runner:
     def _evaluated(self, steps: Sequence[Step]) -> dict[Item, Value]:
         arrays: dict[Item, Value] = {}
         for step in steps:
-            if step.gives_zeros or not step.has_effects and all(_is_empty(value.aval) for value in step.results):
+            if not step.has_effects and all(_is_empty(value.aval) for value in step.results):
                 # There is nothing to compute, and some of JAX's derivatives fail on empty arrays.
                 arrays.update((value, zeros(value.aval.shape, value.aval.dtype)) for value in step.results)
                 continue
             operands = [arrays[value] if value in arrays else self._read(value) for value in step.operands]
+            if step.has_unknown_rule and len(step.variants) > 1:
+                operands = [without_gradient(x, _unknown_rule(step.eqn)) for x in operands]
             arrays.update(zip(step.results, jaxprs.evaluate(step.eqn, operands)))
         return arrays
 
@@ -211,10 +214,7 @@ class Runner:
 
 def _with_few_residuals(branch: Callable[[], list[Value]], steps: Sequence[Step]) -> Callable[[], list[Value]]:
     """Every branch must fill in the residuals of all the others. So save only what is costly to compute again."""
-    is_plain = lambda eqn: (
-        primitives.is_arithmetic(eqn.primitive) or eqn.primitive in (jx.jit_p, jx.custom_jvp_call_p, jx.pvary_p)
-    )
-    if not all(is_plain(eqn) for step in steps for eqn in jaxprs.within(step.eqn)):
+    if not contents_of(step.eqn for step in steps).names <= primitives.ARITHMETIC | {"jit", "custom_jvp_call", "pvary"}:
         return branch
     is_small = all(jaxprs.byte_count(item.aval) <= _SMALL for step in steps for item in (*step.operands, *step.results))
     return jax.checkpoint(branch, policy=None if is_small else jax.checkpoint_policies.dots_saveable, prevent_cse=False)
@@ -222,21 +222,16 @@ def _with_few_residuals(branch: Callable[[], list[Value]], steps: Sequence[Step]
 
 def _closed_over(step: Step) -> int:
     """How many operands of a call, cond or loop are the same on every trip."""
-    params = step.eqn.params
-    if step.eqn.primitive is jx.while_p:
-        return params["cond_nconsts"] + params["body_nconsts"]
-    return scan_counts(params)[0] if step.eqn.primitive is jx.scan_p else len(step.operands)
+    holder = holder_of(step.eqn)
+    return holder.carry.start if holder and holder.is_loop else len(step.operands)
 
 
 def _bodies(step: Step) -> list[tuple[Jaxpr, Sequence[Item]]]:
     """Each jaxpr that it holds, with what that closes over."""
-    params, items = step.eqn.params, step.operands[: _closed_over(step)]
-    if step.eqn.primitive is jx.while_p:
-        split = params["cond_nconsts"]
-        return [(params["body_jaxpr"], items[split:]), (params["cond_jaxpr"], items[:split])]
-    if step.eqn.primitive is jx.cond_p:
-        return [(branch, items[1:]) for branch in params["branches"]]
-    return [((checkpoint_params(step.eqn) or params)["jaxpr"], items)]
+    holder, count = holder_of(step.eqn), _closed_over(step)
+    return (
+        [(held.jaxpr, [step.operands[n] for n in held.operands if n < count]) for held in holder.held] if holder else []
+    )
 
 
 def _refuse(steps: Sequence[Step]) -> NoReturn:
@@ -247,6 +242,13 @@ def _refuse(steps: Sequence[Step]) -> NoReturn:
         f"uneven.shard_map cannot place {what} at {line_of(eqn.source_info)} safely: it depends on the tile, with "
         f"operands of shapes {sorted(shapes)}. Call collectives on values whose shape is the same for every tile, "
         "as in psum(v.sum(), axis), and outside custom derivatives, solvers and loops over a tile's rows."
+    )
+
+
+def _unknown_rule(eqn: JaxprEqn) -> str:
+    return (
+        f"uneven.shard_map cannot tell whether the custom derivative at {line_of(eqn.source_info)} is the same for "
+        "every tile, since its rule cannot be traced with every operand perturbed. Call it outside the map."
     )
 
 

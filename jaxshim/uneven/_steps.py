@@ -7,17 +7,18 @@ run outside any switch, and stay replicated.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from jaxshim._jax.holders import checkpoint_params, is_plain_call
-from jaxshim._jax.jaxprs import Value, equations, is_jaxpr, is_variable, opened, within
+from jaxshim._jax.holders import Kind, holder_of
+from jaxshim._jax.jaxprs import Value, equations, is_variable, opened, within
 from jaxshim._jax.names import jx
+from jaxshim._jax.origins import OWN_EFFECTS, name_of
 from jaxshim._rules import primitives
 from jaxshim.uneven._comparing import Describer
-from jaxshim.uneven._layout import Layout
-from jaxshim.uneven._tracing import Variants
-from jaxshim.uneven._watching import constant_p, weigh_p
+from jaxshim.uneven._derivatives import Rules
+from jaxshim.uneven._layout import Layout, Table
+from jaxshim.uneven._watching import Site, weigh_p
 
 if TYPE_CHECKING:
     from jax._src.core import AbstractValue, Atom, Jaxpr, JaxprEqn
@@ -39,7 +40,8 @@ class Step:
     results: Sequence[Item]
     variants: set[int] = dataclasses.field(default_factory=set)
     has_effects: bool = False
-    gives_zeros: bool = False
+    has_unknown_rule: bool = False
+    """Then the variants that share the step may each have another derivative."""
     operation: Hashable = None
     """For a collective, a key that is equal where the variants do the same."""
 
@@ -59,16 +61,23 @@ class Input(NamedTuple):
     """It starts with the variant's entries."""
 
 
+class Bodies(NamedTuple):
+    """What is known of all the variants' jaxprs."""
+
+    rules: Rules
+    describe: Describer
+    weights: Mapping[Site, Table]
+
+
 class Merged:
     def __init__(
         self,
         layout: Layout,
-        variants: Variants,
-        describe: Describer,
+        bodies: Bodies,
         jaxprs: Sequence[Jaxpr],
         inputs: Sequence[Sequence[Input]],
     ) -> None:
-        self.layout, self.variants, self.describe = layout, variants, describe
+        self.layout, self.bodies, self.describe = layout, bodies, bodies.describe
         self.programs: list[Program] = []
         self.arrays: dict[Item, Value] = {}
         self._items: dict[Hashable, Item] = {}
@@ -101,18 +110,16 @@ class Merged:
             )
         )
         for eqn in jaxpr.eqns:
-            if eqn.primitive is constant_p():
+            if name_of(eqn.primitive) in ("constant_sum", "note"):
                 continue
-            held, stack = self.variants.rules.within(eqn), names + eqn.source_info.name_stack
+            held, stack = self.bodies.rules.within(eqn), names + eqn.source_info.name_stack
             communicates = any(map(self._communicates, held)) or self._cuts_at_rules and _wraps_a_rule(eqn)
-            is_special = any(each.primitive is constant_p() or id(each) in self.variants.empty_means for each in held)
+            is_special = any(name_of(each.primitive) == "constant_sum" for each in held)
             # A call may also hold work that no tile's shape affects, beside other work.
-            has_parts = len(eqn.outvars) > 1 or any(
-                primitives.has_backward_rule(each.primitive, each.params) for each in held
-            )
-            if is_plain_call(eqn) and (communicates or is_special or has_parts):
-                body = next(value for value in eqn.params.values() if is_jaxpr(value))
-                results = self._add_jaxpr(body, read(eqn.invars), stack)
+            has_parts = len(eqn.outvars) > 1 or any(primitives.has_backward_rule(each) for each in held)
+            holder = holder_of(eqn)
+            if holder and holder.kind is Kind.CALL and (communicates or is_special or has_parts):
+                results = self._add_jaxpr(holder.held[0].jaxpr, read(eqn.invars), stack)
             else:
                 results = list(self._add_step(eqn, read(eqn.invars), stack, communicates))
             items.update(zip(eqn.outvars, results))
@@ -132,9 +139,7 @@ class Merged:
             program.collectives.append(step)
             program.stages.append([])
         else:
-            has_effects = any(
-                not isinstance(e, jx.NamedAxisEffect) and e not in primitives.HARMLESS_EFFECTS for e in eqn.effects
-            )
+            has_effects = any(not isinstance(e, jx.NamedAxisEffect) and e not in OWN_EFFECTS for e in eqn.effects)
             # Two calls of a rule see their cotangents apart, so only the nth of each variant's are merged.
             key: Hashable = (
                 len(program.stages),
@@ -146,10 +151,9 @@ class Merged:
                 key = (key,)
             if key not in self._steps:
                 results = [Item(variable.aval) for variable in eqn.outvars]
-                self._steps[key] = Step(
-                    eqn, operands, results, set(), has_effects, id(original) in self.variants.empty_means
-                )
+                self._steps[key] = Step(eqn, operands, results, set(), has_effects)
             program.stages[-1].append(step := self._steps[key])
+        step.has_unknown_rule |= any(map(self.bodies.rules.is_unknown, within(original)))
         step.variants.add(variant)
         for each in step.results:
             each.variants.add(variant)
@@ -158,7 +162,7 @@ class Merged:
     def _communicates(self, eqn: JaxprEqn) -> bool:
         if eqn.primitive is weigh_p():
             return True
-        return bool(primitives.exchange_axes(eqn.primitive, eqn.params, frozenset(self.layout.sizes)))
+        return bool(primitives.exchange_axes(eqn, frozenset(self.layout.sizes)))
 
     def _given(self, key: Hashable, aval: AbstractValue, array: Value) -> Item:
         item = self._items.setdefault(key, Item(aval))
@@ -168,5 +172,5 @@ class Merged:
 
 
 def _wraps_a_rule(eqn: JaxprEqn) -> bool:
-    is_holder = eqn.primitive is jx.scan_p or checkpoint_params(eqn) is not None
-    return is_holder and any(primitives.has_backward_rule(each.primitive, each.params) for each in within(eqn))
+    is_holder = (holder := holder_of(eqn)) is not None and holder.kind in (Kind.SCAN, Kind.CHECKPOINT)
+    return is_holder and any(primitives.has_backward_rule(each) for each in within(eqn))

@@ -17,14 +17,25 @@ if TYPE_CHECKING:
 class Tiling:
     """A cut of `shape` into `tiles` tiles along each dimension, by XLA's rule: they must cover it.
 
-    `tile_shape` defaults to the rounded-up quotient. The last tiles may be short or empty.
+    `tile_shape` defaults to the rounded-up quotient. The last tiles may be short or empty. If it is
+    `balanced`, the first tiles are one longer than the rest instead.
     """
 
     shape: tuple[int, ...]
     tiles: tuple[int, ...]
     tile_shape: tuple[int, ...]
+    balanced: bool
 
-    def __init__(self, shape: Iterable[int], tiles: Iterable[int], tile_shape: Iterable[int] | None = None) -> None:
+    def __init__(
+        self,
+        shape: Iterable[int],
+        tiles: Iterable[int],
+        tile_shape: Iterable[int] | None = None,
+        *,
+        balanced: bool = False,
+    ) -> None:
+        if balanced and tile_shape is not None:
+            raise ValueError("A balanced tiling chooses its own tile_shape. Give only one of the two.")
         shape = _integers("shape", shape, least=0)
         tiles = _integers("tiles", tiles, least=1, rank=len(shape))
         if tile_shape is None:
@@ -38,13 +49,15 @@ class Tiling:
                     f"Too few tiles: dimension {dimension} has size {size}, "
                     f"but {count} tiles of size {width} cover only {count * width}."
                 )
-        vars(self).update(shape=shape, tiles=tiles, tile_shape=tile_shape)
+        vars(self).update(shape=shape, tiles=tiles, tile_shape=tile_shape, balanced=bool(balanced))
 
     @classmethod
-    def from_spec(cls, shape: Iterable[int], mesh: Mesh, spec: PartitionSpec) -> Tiling:
+    def from_spec(cls, shape: Iterable[int], mesh: Mesh, spec: PartitionSpec, *, balanced: bool = False) -> Tiling:
         """The tiling that a PartitionSpec gives on a mesh."""
         shape = _integers("shape", shape, least=0)
-        return cls(shape, [tile_count(mesh, axes) for axes in axes_by_dimension(mesh, spec, len(shape))])
+        return cls(
+            shape, [tile_count(mesh, axes) for axes in axes_by_dimension(mesh, spec, len(shape))], balanced=balanced
+        )
 
     @property
     def sizes(self) -> tuple[tuple[int, ...], ...]:
@@ -57,10 +70,11 @@ class Tiling:
         return dict(zip(itertools.product(*map(range, self.tiles)), itertools.product(*self._cuts())))
 
     def _cuts(self) -> list[list[slice]]:
-        return [
-            [slice(min(n * width, size), min((n + 1) * width, size)) for n in range(count)]
-            for size, count, width in zip(self.shape, self.tiles, self.tile_shape)
-        ]
+        def start(n: int, size: int, count: int, width: int) -> int:
+            return n * (size // count) + min(n, size % count) if self.balanced else min(n * width, size)
+
+        dimensions = zip(self.shape, self.tiles, self.tile_shape)
+        return [[slice(start(n, *each), start(n + 1, *each)) for n in range(each[1])] for each in dimensions]
 
 
 def axes_by_dimension(mesh: Mesh, spec: PartitionSpec, rank: int) -> list[tuple[Hashable, ...]]:

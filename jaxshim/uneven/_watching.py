@@ -1,31 +1,40 @@
-"""Watch the collectives that JAX would settle while tracing, as if every tile had this one's shape.
+"""What to do with the collectives that JAX would settle while tracing, as if every tile had this one's shape.
 
 It folds `psum(len(v))` to a multiple of `len(v)`, sizes an `all_gather` likewise, and gives each tile the
-same weight in a `pmean`. The hooks are in place only while a body is traced. What they see is left in the
-jaxpr, so it survives JAX's caches. What they do is part of those caches' key.
+same weight in a `pmean`. The patch `constant-sums` shows each of them to the current watch. What the watch sees
+is left in the jaxpr, so it survives JAX's caches. What it does is part of those caches' key.
 """
 
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import dataclasses
 import functools
-import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from jaxshim._engine.edits import Edit, Switch, assign, shadow, shared, wrap
-from jaxshim._jax.context import setting
-from jaxshim._jax.jaxprs import Axes, Value, as_axes
-from jaxshim._jax.names import jx, watched
+from jaxshim._jax.identities import identity
+from jaxshim._jax.jaxprs import Axes, Params, Value, as_axes
+from jaxshim._jax.marks import Flag, Mark, marking
+from jaxshim._jax.modes import WATCH, setting
+from jaxshim._jax.names import jx
 from jaxshim._jax.recording import Recording
 from jaxshim._jax.releases import jax, lax, np
-from jaxshim._rules import identities, primitives
 from jaxshim.uneven._padding import pad, unpad
 
 if TYPE_CHECKING:
     from jax._src.core import Primitive
+
+
+class AllRows(Flag):
+    """On the all_gather of uneven rows, and on the padding around it."""
+
+
+class Offset(Mark):
+    """On what `uneven.offset` computes."""
+
+    def __init__(self, axes: tuple[Hashable, ...], length: int) -> None:
+        self.axes, self.length = axes, length
 
 
 class Constant(NamedTuple):
@@ -41,128 +50,12 @@ class Gather(NamedTuple):
     size: int
 
 
-class Plan(NamedTuple):
+class Corrections(NamedTuple):
     """What to do other than JAX does."""
 
     summed: frozenset[Constant] = frozenset()
     gathered: tuple[tuple[int, int, tuple[int, ...]], ...] = ()
     """The ordinal of an all_gather, the size to pad to, and each tile's true size."""
-
-
-@dataclasses.dataclass
-class Watch:
-    plan: Plan
-    axes: Axes
-    """Those along which tiles differ."""
-    top: Recording | None = None
-    count: int = 0
-    gathers: list[Gather] = dataclasses.field(default_factory=list)
-
-    def is_at_top(self) -> bool:
-        return self.top is not None and self.top.is_current()
-
-
-_watch: contextvars.ContextVar[Watch | None] = contextvars.ContextVar("watch", default=None)
-_lock = threading.Lock()
-
-
-@contextlib.contextmanager
-def watching(watch: Watch) -> Iterator[None]:
-    with _lock:
-        undo = _hooks()
-    try:
-        # The axis environment is in the key of every cache of traced functions, and this axis is never used.
-        with setting(_watch, watch), watched.extend_axis_env([(("uneven", watch.plan.summed, watch.axes), 1)]):
-            yield
-    finally:
-        with _lock:
-            undo()
-
-
-@shared
-def _hooks() -> list[Edit]:
-    return [
-        shadow(watched.home("tree_util"), tree_flatten=_flatten_operands),
-        wrap(watched.home("psum"), _psum_inside_jax),
-        assign(f"{jx.home('all_gather_p')}.bind", _bind_all_gather),
-    ]
-
-
-def _flatten_operands(wrapped: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    leaves, structure = wrapped(*args, **kwargs)
-    watch = _watch.get()
-    if (
-        watch is None
-        or not leaves
-        or not all(
-            isinstance(x, (int, float, complex, np.ndarray, np.generic, jax.Array)) and not isinstance(x, jx.Tracer)
-            for x in leaves
-        )
-    ):
-        return leaves, structure
-    is_at_top = watch.is_at_top()
-    constant = Constant(tuple(np.asarray(leaf).tobytes() for leaf in leaves), watch.count if is_at_top else None)
-    watch.count += is_at_top
-    constant_p().bind(constant=constant)
-    return [lax.select(True, leaf, leaf) for leaf in leaves] if constant in watch.plan.summed else leaves, structure
-
-
-def _psum_inside_jax(wrapped: Callable[..., Any], x: Any, axis_name: Any, *args: Any, **kwargs: Any) -> Any:
-    """JAX's own module calls psum for an axis's size and for a pmean. Users hold the function itself."""
-    watch = _watch.get()
-    if watch is None or type(x) is int and x == 1:
-        with setting(_watch, None):
-            return wrapped(x, axis_name, *args, **kwargs)
-    axes, is_grouped = as_axes(axis_name), kwargs.get("axis_index_groups") is not None
-
-    def weigh(leaf: Value) -> Value:
-        return (
-            weigh_p().bind(leaf, site=Site(axes, is_grouped), is_transposed=False)
-            if isinstance(leaf, jx.Tracer)
-            else leaf
-        )
-
-    return wrapped(jax.tree_util.tree_map(weigh, x) if axes & watch.axes else x, axis_name, *args, **kwargs)
-
-
-def _bind_all_gather(_: Switch) -> Callable[..., Value]:
-    def bind(x: Value, **params: Any) -> Value:
-        watch, plain = (
-            _watch.get(),
-            functools.partial(jx.Primitive.bind if jx.trace_ctx else type(jx.all_gather_p).bind, jx.all_gather_p),
-        )
-        if watch is None or not params["tiled"] or params["axis_index_groups"] or not watch.is_at_top():
-            return plain(x, **params)
-        dimension, names = params["all_gather_dimension"], params["axis_name"]
-        names = names if isinstance(names, tuple) else (names,)
-        plans = [(width, sizes) for ordinal, width, sizes in watch.plan.gathered if ordinal == len(watch.gathers)]
-        watch.gathers.append(Gather(names, x.shape[dimension]))
-        with setting(_watch, None):  # Transformations bind it again.
-            for width, sizes in plans:
-                padded = pad(x, (*x.shape[:dimension], width, *x.shape[dimension + 1 :]))
-                return unpad(plain(padded, **params), dimension, sizes)
-            return plain(x, **params)
-
-    return bind
-
-
-@functools.cache
-def constant_p() -> Primitive:
-    """Stands where a psum of numbers was. Its effect keeps JAX from dropping it."""
-
-    class Noted(watched.Effect):  # type: ignore[misc, name-defined]
-        pass
-
-    for allowed in (watched.in_control_flow, watched.in_checkpoint, watched.in_custom_derivatives, watched.in_lowering):
-        allowed.add_type(Noted)
-    primitive, effect = jx.Primitive("constant_sum"), Noted()
-    primitive.multiple_results = True
-    primitive.def_impl(lambda **_: [])
-    primitive.def_effectful_abstract_eval(lambda **_: ([], {effect}))
-    jx.register_lowering(primitive, lambda _context, **_: [])
-    primitives.OWN.add(primitive)
-    primitives.HARMLESS_EFFECTS.add(effect)
-    return primitive
 
 
 @dataclasses.dataclass(eq=False)
@@ -173,13 +66,58 @@ class Site:
     is_grouped: bool
 
 
+class Watch:
+    def __init__(self, corrections: Corrections, axes: Axes) -> None:
+        """Tiles differ along `axes`."""
+        self._corrections, self._axes, self._count = corrections, axes, 0
+        self.top: Recording | None = None
+        self.gathers: list[Gather] = []
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        # The axis environment is in the key of every cache of traced functions, and this axis is never used.
+        with setting(WATCH, self), jx.extend_axis_env([(("uneven", self._corrections.summed, self._axes), 1)]):
+            yield
+
+    def _is_at_top(self) -> bool:
+        return self.top is not None and self.top.is_current()
+
+    def sum_numbers(self, marker: Primitive, numbers: Sequence[Value]) -> Sequence[Value]:
+        """What a psum should take in their place. The marker is left where it stood."""
+        ordinal = self._count if self._is_at_top() else None
+        constant = Constant(tuple(np.asarray(each).tobytes() for each in numbers), ordinal)
+        self._count += ordinal is not None
+        marker.bind(constant=constant)
+        return [lax.select(True, each, each) for each in numbers] if constant in self._corrections.summed else numbers
+
+    def average(self, tree: Any, axis_name: object, is_grouped: bool) -> Any:
+        """What a pmean should take in its place."""
+        axes = as_axes(axis_name)
+        weigh = lambda x: weigh_p().bind(x, site=Site(axes, is_grouped), is_transposed=False)
+        is_weighed = lambda x: isinstance(x, jx.Tracer) and axes & self._axes
+        return jax.tree_util.tree_map(lambda x: weigh(x) if is_weighed(x) else x, tree)
+
+    def gather(self, bind: Callable[..., Value], x: Value, params: Params) -> Value:
+        if not params["tiled"] or params["axis_index_groups"] or not self._is_at_top():
+            return bind(x, **params)
+        dimension, names = params["all_gather_dimension"], params["axis_name"]
+        width, sizes = {n: rest for n, *rest in self._corrections.gathered}.get(len(self.gathers), (0, None))
+        self.gathers.append(Gather(names if isinstance(names, tuple) else (names,), x.shape[dimension]))
+        with setting(WATCH, None):  # Transformations bind it again.
+            if sizes is None:
+                return bind(x, **params)
+            with marking(AllRows()):
+                padded = pad(x, (*x.shape[:dimension], max(x.shape[dimension], width), *x.shape[dimension + 1 :]))
+                return unpad(bind(padded, **params), dimension, sizes)
+
+
 @functools.cache
 def weigh_p() -> Primitive:
     """Multiplies the operand of a pmean by its tile's weight, which is settled once all tiles are traced."""
 
     def transpose(cotangent: Value, _: Any, *, site: Site, is_transposed: bool) -> list[Value]:
-        return [
-            cotangent if isinstance(cotangent, jx.Zero) else weigh_p().bind(cotangent, site=site, is_transposed=True)
-        ]
+        if isinstance(cotangent, jx.Zero):
+            return [cotangent]
+        return [weigh_p().bind(cotangent, site=site, is_transposed=True)]
 
-    return identities.identity("weigh", lambda aval, **_: aval, transpose)
+    return identity("weigh", lambda aval, **_: aval, transpose)

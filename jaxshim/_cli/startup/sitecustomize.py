@@ -21,7 +21,7 @@ def _activate(here: str) -> None:
         try:
             importlib.import_module("jaxshim")
             if report := os.environ.get("JAXSHIM_AUDIT"):
-                importlib.import_module("jaxshim._cli.auditing").start(report)
+                importlib.import_module("jaxshim._audit.watching").watch_this_process(report)
         finally:
             sys.path.pop()
 

@@ -7,16 +7,13 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from jaxshim._jax import vma
-from jaxshim._jax.jaxprs import NO_AXES, Axes, Value, is_array, type_of
+from jaxshim._jax.jaxprs import NO_AXES, Axes, Value, is_array, is_differentiable, type_of
 from jaxshim._jax.names import jx
+from jaxshim._jax.origins import OWN, OWN_EFFECTS
 from jaxshim._jax.releases import has_vma, jax, jnp, lax, np
-from jaxshim._rules.primitives import OWN
 
 if TYPE_CHECKING:
     from jax._src.core import AbstractValue, Primitive
-
-NOTES_UNCHECKED_PVARY: list[bool] = []
-"""Not empty during an audit, which must see a pvary even where the check is off."""
 
 
 def identity(name: str, abstract_eval: Callable[..., Any], transpose: Callable[..., Any]) -> Primitive:
@@ -95,6 +92,25 @@ def pinvariant(value: Value, axes: Axes) -> Value:
     return pinvariant_p().bind(value, axes=tuple(sorted(axes, key=str))) if axes else value
 
 
+@functools.cache
+def agreed_p() -> Primitive:
+    """On a value that varies by its type, though all devices agree on it.
+
+    Its transpose gives every device the "sum" of the shares, or makes a "share" of what they all hold.
+    """
+
+    def transpose(ct: Value, operand: Any, *, axes: Sequence[Hashable], cotangent: str) -> list[Value]:
+        if isinstance(ct, jx.Zero):
+            return [jx.Zero(operand.aval)]
+        if cotangent == "share":
+            return [as_share(ct, frozenset(axes), is_replicated=False)]
+        if has_vma():
+            return [vma.pvary(lax.psum(ct, axes), frozenset(axes))]
+        return [jx.pbroadcast(jx.psum_invariant_p.bind(ct, axes=axes, axis_index_groups=None)[0], axes)]
+
+    return identity("agreed", lambda aval, **_: aval, transpose)
+
+
 def as_share(total: Value, axes: Axes, is_replicated: bool = True) -> Value:
     """Shares whose psum is exactly `total`: the first device holds all of it."""
     if not axes:
@@ -103,6 +119,57 @@ def as_share(total: Value, axes: Axes, is_replicated: bool = True) -> Value:
     total = vma.pvary(total, axes) if has_vma() else jx.pbroadcast(total, names) if is_replicated else total
     shared = [lax.axis_index(name) == 0 for name in names if lax.psum(1, name) > 1]
     return jnp.where(functools.reduce(jnp.logical_and, shared), total, jnp.zeros((), total.dtype)) if shared else total
+
+
+@functools.cache
+def _from_unreduced_p() -> Primitive:
+    def abstract_eval(aval: AbstractValue, *, axes: Sequence[Hashable]) -> AbstractValue:
+        return vma.widened(vma.without_unreduced(aval, frozenset(axes)), frozenset(axes))
+
+    def refuse(*_: Any, **__: Any) -> list[Value]:
+        raise NotImplementedError("A second derivative of a reduced value, in a branch that differs between devices")
+
+    return identity("from_unreduced", abstract_eval, refuse)
+
+
+def from_unreduced(value: Value, axes: Axes) -> Value:
+    """The terms of an unreduced value are shares, and this types them as varying."""
+    return _from_unreduced_p().bind(value, axes=vma.ordered(axes)) if axes else value
+
+
+@functools.cache
+def _no_gradient_p() -> Primitive:
+    def refuse(cotangent: Value, operand: Any, *, reason: str) -> list[Value]:
+        if not isinstance(cotangent, jx.Zero):
+            raise ValueError(reason)
+        return [jx.Zero(operand.aval)]
+
+    return identity("no_gradient", lambda aval, **_: aval, refuse)
+
+
+def without_gradient(value: Value, reason: str) -> Value:
+    """The same value, but a cotangent that reaches it raises ValueError."""
+    may_get_one = isinstance(value, jx.Tracer) and is_differentiable(value.aval)
+    return _no_gradient_p().bind(value, reason=reason) if may_get_one else value
+
+
+@functools.cache
+def constant_p() -> Primitive:
+    """Stands where `uneven` saw a psum of numbers."""
+
+    class Kept(jx.Effect):  # type: ignore[misc, name-defined]
+        pass
+
+    for allowed in (jx.in_control_flow, jx.in_checkpoint, jx.in_custom_derivatives, jx.in_lowering):
+        allowed.add_type(Kept)
+    primitive, effect = jx.Primitive("constant_sum"), Kept()
+    primitive.multiple_results = True
+    primitive.def_impl(lambda **_: [])
+    primitive.def_effectful_abstract_eval(lambda **_: ([], {effect}))
+    jx.register_lowering(primitive, lambda _context, **_: [])
+    OWN.add(primitive)
+    OWN_EFFECTS.add(effect)
+    return primitive
 
 
 @functools.cache

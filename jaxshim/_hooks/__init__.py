@@ -1,0 +1,1 @@
+"""The hooks that both of JAX's checks share. Patches list them among their edits."""
