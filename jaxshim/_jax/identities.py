@@ -129,7 +129,13 @@ def _from_unreduced_p() -> Primitive:
     def refuse(*_: Any, **__: Any) -> list[Value]:
         raise NotImplementedError("A second derivative of a reduced value, in a branch that differs between devices")
 
-    return identity("from_unreduced", abstract_eval, refuse)
+    def to_lojax(value: Value, *, axes: Sequence[Hashable]) -> Value:
+        """From JAX 0.12, an unreduced value is a hijax type around a varying one."""
+        return abstract_eval(aval := type_of(value), axes=axes).raise_val(*aval.lower_val(value))
+
+    primitive = identity("from_unreduced", abstract_eval, refuse)
+    primitive.is_high, primitive.to_lojax = lambda aval, **_: aval.is_high, to_lojax
+    return primitive
 
 
 def from_unreduced(value: Value, axes: Axes) -> Value:

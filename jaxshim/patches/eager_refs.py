@@ -79,8 +79,8 @@ def write(ref: Value, value: Value, eager: Trace) -> None:
         return
     if vma.axes_of(value):
         raise ValueError(
-            f"The body at {current_line()} closes over a ref, which would require replication, but what is written to it "
-            "varies. Pass it as an argument, and name those axes in its spec."
+            f"The body at {current_line()} closes over a ref, which would require replication, but what is written "
+            "to it varies. Pass it as an argument, and name those axes in its spec."
         )
     if frame := EAGER_FRAME.get():  # Analyses must see that the value leaves the body.
         frame.eqns.append(

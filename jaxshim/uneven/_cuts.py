@@ -114,8 +114,8 @@ class _Proof:
                 (eqn.primitive, len(spots)) for eqn, spots in own
             ]:
                 raise ValueError(
-                    f"Every device must reach the same collectives, but those of the call at {current_line()} depend on "
-                    "the number of rows."
+                    f"Every device must reach the same collectives, but those of the call at {current_line()} depend "
+                    "on the number of rows."
                 )
             pairs = [pair for (_, a), (_, b) in zip(own, theirs) for pair in zip(a, b)]
             if length:
@@ -218,7 +218,7 @@ def _refuse(eqn: JaxprEqn) -> NoReturn:
         name_of(eqn.primitive), eqn.primitive
     )
     raise ValueError(
-        f"What the {name} at {line_of(eqn.source_info)} takes may depend on how the rows are cut into tiles, so a short "
-        "batch would not give what a full one does. Reduce a plain sum over the rows, and do the rest afterwards: a "
+        f"What the {name} at {line_of(eqn.source_info)} takes may depend on how the rows are cut into tiles, so a "
+        "short batch would not give what a full one does. Reduce a plain sum over the rows, and do the rest afterwards: a "
         "mean is psum(v.sum(), axis) / psum(len(v), axis)."
     )
