@@ -11,6 +11,7 @@ import importlib
 import inspect
 import operator
 import pkgutil
+import threading
 from collections.abc import Callable, Hashable, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
@@ -58,6 +59,34 @@ def shared(edits: Callable[[], Sequence[Edit]]) -> Edit:
         return lambda: undos.pop()()
 
     return apply
+
+
+class Dormant:
+    """Edits that would slow down every program, and so wait until `wake` is called. Their targets are checked now."""
+
+    def __init__(self) -> None:
+        self._lock, self._is_awake = threading.RLock(), False
+        self._waiting: dict[contextlib.ExitStack, Callable[[], Sequence[Edit]]] = {}
+
+    def __call__(self, edits: Callable[[], Sequence[Edit]]) -> Edit:
+        def apply() -> Undo:
+            with self._lock:
+                undo = apply_all(edits())
+                if self._is_awake:
+                    return undo
+                undo()
+                self._waiting[later := contextlib.ExitStack()] = edits
+                later.callback(self._waiting.pop, later)
+                return later.close
+
+        return apply
+
+    def wake(self) -> None:
+        if not self._is_awake:
+            with self._lock:
+                for undo, edits in [] if self._is_awake else list(self._waiting.items()):
+                    undo.callback(apply_all(edits()))
+                self._is_awake = True
 
 
 def wrap(target: str, wrapper: Wrapper, *, ends_with: Sequence[str] = ()) -> Edit:

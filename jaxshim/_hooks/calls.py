@@ -9,7 +9,7 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from jaxshim._engine.edits import Edit, Switch, assign, shared, wrap
+from jaxshim._engine.edits import Dormant, Edit, Switch, assign, shared, wrap
 from jaxshim._hooks.eager import eager_equations
 from jaxshim._jax import calls
 from jaxshim._jax.calls import Call
@@ -29,6 +29,8 @@ Run = Callable[..., list[Value]]
 
 CALL_RULES: dict[int, Callable[..., list[Value]]] = {}
 """Each gets the next `Run`, the `Call` and its operands. The one with the lowest key is outermost."""
+from_the_first_call = Dormant()
+"""For edits that run for each operation, which a program without shard_map should not pay for."""
 REVIEWS: dict[int, Callable[[Body], None]] = {}
 """Each gets a body whose Python has run, in the order of their keys."""
 
@@ -77,16 +79,31 @@ def _bind_call(bind: Callable[..., Any], call: Call, args: Any, params: Params) 
     return results if call.results_like is None else call.results_like.update(results)
 
 
+def _with_room(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """From Python 3.11, frames lie in chunks of 16 KiB, and each call across the end of one maps a new chunk.
+
+    jaxshim's wrappers make tracing deeper, and so made that happen up to ten times as often. This frame asks for
+    just over 128 KiB, gets a chunk of twice that, and leaves the rest to all that it calls.
+    """
+    return function(*args, **kwargs)
+
+
+_with_room.__code__ = _with_room.__code__.replace(co_stacksize=2**14)
+
+
 def _bind(switch: Switch) -> Callable[..., Any]:
     kind = type(jx.shard_map_p)
     own = vars(kind).get("bind")
 
     def bind(primitive: Primitive, /, *args: Any, **params: Any) -> Any:
         original = functools.partial(own, primitive) if own else super(kind, primitive).bind
-        if switch and (call := CALLED.get()) is not None:
-            CALLED.set(None)
-            return _bind_call(original, call, args, params)
-        return original(*args, **params)
+        if not switch:
+            return original(*args, **params)
+        from_the_first_call.wake()
+        if (call := CALLED.get()) is None:
+            return _with_room(original, *args, **params)
+        CALLED.set(None)
+        return _with_room(_bind_call, original, call, args, params)
 
     return bind
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from jaxshim._engine.edits import Edit, entry, find, shared, wrap, wrap_entry
-from jaxshim._hooks.calls import every_call
+from jaxshim._hooks.calls import every_call, from_the_first_call
 from jaxshim._jax import vma
 from jaxshim._jax.jaxprs import NO_AXES, Axes, Value, is_differentiable, union
 from jaxshim._jax.marks import Mark, current_marks, marking
@@ -149,9 +149,9 @@ def gradient_marks() -> list[Edit]:
     marks = {jx.pvary_p: Sum(), jx.psum_p: Transposed(), jx.psum_invariant_p: Transposed()}
     return [
         every_call,
-        wrap("jax._src.interpreters.ad:linearize", _linearize),
+        from_the_first_call(lambda: [wrap("jax._src.interpreters.ad:linearize", _linearize)]),
         wrap("jax:linear_transpose", _linear_transpose),
-        *(wrap(name, _backward_pass) for name in backward_passes()),
+        from_the_first_call(lambda: [wrap(name, _backward_pass) for name in backward_passes()]),
         *(wrap_entry(jx.transposes, primitive, _marked_with(mark)) for primitive, mark in marks.items()),
         *(_pvary_by_hand() if has_vma() else []),
     ]

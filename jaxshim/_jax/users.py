@@ -10,9 +10,11 @@ import ast
 import functools
 import importlib
 import inspect
+import os
 from collections.abc import Iterator
 
 _PACKAGE = __name__.rsplit(".", 2)[0]
+_FOLDER = os.path.dirname(os.path.dirname(__file__))
 
 Definition = tuple[str, str]
 """A module, and a name at its top level."""
@@ -37,16 +39,17 @@ def _uses(definition: Definition) -> tuple[set[str], set[Definition]]:
     for node in _code_in(statements[name]) if name in statements else ():
         if isinstance(node, ast.Name):
             others.add(imported.get(node.id, (module, node.id)))
-        elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
-            if node.value.id == "jx":
+        elif isinstance(node, ast.Attribute):
+            first, *path = ast.unparse(node.value).split(".")
+            if first == "jx" and not path:
                 names.add(node.attr)
-            elif (owner := imported.get(node.value.id)) and inspect.ismodule(_value_of(owner)):
-                others.add((".".join(owner), node.attr))
+            elif first in imported and _is_module(owner := ".".join([*imported[first], *path])):
+                others.add((owner, node.attr))
     return names, others
 
 
-def _value_of(definition: Definition) -> object:
-    return getattr(importlib.import_module(definition[0]), definition[1], None)
+def _is_module(name: str) -> bool:
+    return os.path.isfile(os.path.join(_FOLDER, *name.removeprefix(_PACKAGE).split(".")) + ".py")
 
 
 @functools.cache

@@ -9,14 +9,13 @@ import types
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from jaxshim import _rules
 from jaxshim._jax.jaxprs import Axes, Value
 from jaxshim._jax.names import Names, jx
 from jaxshim._jax.recording import Recording
 from jaxshim._rep.rewriting import pvary, replicated, varying
-from jaxshim._rules.backward import Forward
 from jaxshim._rules.contents import contents
 from jaxshim._rules.control_flow import Types
-from jaxshim._rules.variance import Sense, Variance
 
 if TYPE_CHECKING:
     from jax._src.core import Jaxpr, Primitive, Trace
@@ -69,18 +68,18 @@ def promising(mesh: Mesh, function: WrappedFun) -> tuple[WrappedFun, list[Axes]]
 
 
 def typed_results(mesh: Mesh, jaxpr: Jaxpr, inputs: Sequence[Axes]) -> list[Axes]:
-    return Variance(jaxpr, inputs, mesh.shape, is_typed=False).output_axes(Sense.TYPED)
+    return _rules.variance.Variance(jaxpr, inputs, mesh.shape, is_typed=False).output_axes(_rules.variance.Sense.TYPED)
 
 
-def types_in(mesh: Mesh, jaxpr: Jaxpr, inputs: Sequence[Axes]) -> Iterator[tuple[int, Forward]]:
+def types_in(mesh: Mesh, jaxpr: Jaxpr, inputs: Sequence[Axes]) -> Iterator[tuple[int, _rules.backward.Forward]]:
     """The entries of BRANCH_RULES for a branch."""
     if "custom_vjp_call_jaxpr" in contents(jaxpr).names:
-        variance = Variance(jaxpr, inputs, mesh.shape, is_typed=False)
+        variance = _rules.variance.Variance(jaxpr, inputs, mesh.shape, is_typed=False)
         for frame in variance.top.frames():
             for eqn in (eqn for eqn in frame.eqns if eqn.primitive is jx.custom_vjp_call_p):
                 atoms = eqn.invars[eqn.params["num_consts"] :], eqn.outvars
-                types = [[variance.axes(frame, atom, Sense.TYPED) for atom in each] for each in atoms]
-                yield id(eqn.params["bwd"]), Forward(None, *types)
+                types = [[variance.axes(frame, atom, _rules.variance.Sense.TYPED) for atom in each] for each in atoms]
+                yield id(eqn.params["bwd"]), _rules.backward.Forward(None, *types)
 
 
 def binding(primitive: Primitive, symbolic_zeros: bool) -> Any:

@@ -6,12 +6,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from jaxshim import _rules
 from jaxshim._jax import calls, vma
 from jaxshim._jax.jaxprs import NO_AXES, Axes, Params, Value
 from jaxshim._jax.names import jx
 from jaxshim._jax.recording import Recording
 from jaxshim._jax.releases import has_vma
-from jaxshim._rules.variance import Variance
 
 if TYPE_CHECKING:
     from jax.tree_util import PyTreeDef
@@ -33,12 +33,14 @@ class Body:
         self.tree: PyTreeDef | None = None
 
     @functools.cached_property
-    def variance(self) -> Variance:
+    def variance(self) -> _rules.variance.Variance:
         return self.variance_so_far()
 
-    def variance_so_far(self) -> Variance:
+    def variance_so_far(self) -> _rules.variance.Variance:
         jaxpr = self.recording.jaxpr(self.args, self.results)
-        return Variance(jaxpr, calls.input_axes(self.params), self.sizes, is_typed=has_vma() and self.is_checked)
+        return _rules.variance.Variance(
+            jaxpr, calls.input_axes(self.params), self.sizes, is_typed=has_vma() and self.is_checked
+        )
 
     def mistyped(self) -> list[Axes]:
         """For each result, the claims that its type does not bear out."""

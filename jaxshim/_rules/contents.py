@@ -38,7 +38,7 @@ def contents(jaxpr: Jaxpr) -> Contents:
 
 
 def contents_of(eqns: Iterable[JaxprEqn]) -> Contents:
-    found, stack = Contents(set(), set(), set()), ()
+    found, stack, inner = Contents(set(), set(), set()), (), set["Jaxpr"]()
     for eqn in eqns:
         if eqn.source_info.name_stack.stack != stack:
             stack = eqn.source_info.name_stack.stack
@@ -47,14 +47,17 @@ def contents_of(eqns: Iterable[JaxprEqn]) -> Contents:
         if name == "note":
             found.noted.add(eqn.params["subject"])
         elif name not in ARITHMETIC:
-            for jaxpr in _inner(eqn):
-                for mine, theirs in zip(found, contents(jaxpr)):
-                    mine.update(theirs)  # type: ignore[attr-defined]
+            inner.update(_inner(eqn, name))
+    for jaxpr in inner:
+        for mine, theirs in zip(found, contents(jaxpr)):
+            mine.update(theirs)  # type: ignore[attr-defined]
     return found
 
 
-def _inner(eqn: JaxprEqn) -> Iterable[Jaxpr]:
-    operation = operation_in(eqn.params) if name_of(eqn.primitive) == "call_hi_primitive" else None
+def _inner(eqn: JaxprEqn, name: str) -> Iterable[Jaxpr]:
+    if name == "jit":  # Most are, and they have many parameters.
+        return [eqn.params["jaxpr"]]
+    operation = operation_in(eqn.params) if name == "call_hi_primitive" else None
     if operation is not None and not type(operation).__module__.startswith("jax."):
         return filter(None, [expansion(operation)])
     return jaxprs_in_params(eqn.params)

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from jaxshim import _rules
 from jaxshim._jax.holders import decoded
 from jaxshim._jax.jaxprs import NO_AXES, Axes, Params, is_array, opened, union
 from jaxshim._jax.releases import has_vma
-from jaxshim._rules.flow import Reach
-from jaxshim._rules.variance import Sense, Variance
 
 if TYPE_CHECKING:
     from jax._src.core import Jaxpr
@@ -91,12 +90,12 @@ def _looking_ahead(check: Check, body: Jaxpr, inputs: Types, start: int, count: 
     carry = list(inputs[start : start + count])
     if count == 1:
         return tuple(carry)
-    variance = Variance(body, inputs, check.sizes, is_typed=has_vma())
+    variance = _rules.variance.Variance(body, inputs, check.sizes, is_typed=has_vma())
     leaves = [1 << n - start if start <= n < start + count else 0 for n in range(len(inputs))]
     for axis in check.sizes:
-        varying = [axis in a | b for a, b in zip(carry, variance.output_axes(Sense.TYPED))]
+        varying = [axis in a | b for a, b in zip(carry, variance.output_axes(_rules.variance.Sense.TYPED))]
         reduces = lambda frame, eqn, axis=axis: any(axis in variance.action(frame, eqn, v).reduces for v in eqn.outvars)
-        top = Reach(stops=reduces).run_over(variance.top, leaves)
+        top = _rules.flow.Reach(stops=reduces).run_over(variance.top, leaves)
         sources, wide, before = (
             list(map(top.read, top.outputs[:count])),
             sum(flag << n for n, flag in enumerate(varying)),

@@ -128,6 +128,14 @@ class Flow:
     def holder(self, frame: Frame, eqn: JaxprEqn, holder: Holder, operands: list[int]) -> list[int]:
         """The facts of an opened equation's results. A loop's jaxprs are run until nothing changes."""
         bases = [None] * len(holder.held) if frame.base is frame else frame.base.inner[id(eqn)][1]
+        if holder.kind is Kind.CALL and not eqn.effects:  # Most are, and they need none of what follows.
+            (held,) = holder.held
+            each = self._run(
+                held.jaxpr, held.inputs, tuple(operands), self.context(frame, eqn, holder, held, 0), bases[0]
+            )
+            if not each.written:
+                frame.inner[id(eqn)] = holder, (each,)
+                return list(map(each.read, each.outputs))
         results, written = [0] * len(eqn.outvars), set[int]()
         predicate = operands[0] if holder.kind is Kind.COND else 0
         while True:

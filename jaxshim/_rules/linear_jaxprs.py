@@ -61,6 +61,8 @@ class LinearValues(Flow):
 
     def context(self, frame: Frame, eqn: JaxprEqn, holder: Holder, held: Held, predicate: int) -> Predicates:
         outer: Predicates = frame.context
+        if holder.kind is Kind.CALL and not outer.apart and has_vma():
+            return outer
         index = vma.varying(eqn.invars[0].aval) if holder.kind is Kind.COND else NO_AXES
         apart = outer.apart | index
         return Predicates(

@@ -12,6 +12,7 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 from jaxshim._engine.edits import Edit, Switch, assign, entry, find, shadow, shared, wrap
+from jaxshim._hooks.calls import every_call, from_the_first_call
 from jaxshim._jax import vma
 from jaxshim._jax.holders import Holder, Kind, decode
 from jaxshim._jax.identities import pvary_later
@@ -86,11 +87,10 @@ def _needs_nothing(primitive: Primitive, operands: Sequence[Value], params: Para
 
 
 def _is_typed_as_traced(inputs: Sequence[Var], operands: Sequence[Value]) -> bool:
+    array = jx.ShapedArray
     for variable, operand in zip(inputs, operands):
-        aval = variable.aval
-        if type(aval) is not jx.ShapedArray:
-            return False
-        if aval is not getattr(operand, "aval", None) and varying(aval) != axes_of(operand):
+        aval, given = variable.aval, getattr(operand, "aval", None)
+        if type(aval) is not array or aval is not given and varying(aval) != varying(given):
             return False
     return True
 
@@ -266,17 +266,32 @@ def _typecheck(wrapped: Callable[..., bool], aval: AbstractValue, x: Value, *arg
     return wrapped(vma.with_varying(aval, axes_of(x)) if vma.is_checking() else aval, x, *args, **kwargs)
 
 
-@shared
-def every_primitive() -> list[Edit]:
+def _new_primitive(wrapped: Any, *args: Any, **kwargs: Any) -> None:
+    """A library may keep its primitive's `bind`, to call it later inside shard_map."""
+    if not has_own_class(wrapped.__self__):
+        from_the_first_call.wake()
+    wrapped(*args, **kwargs)
+
+
+def _method_edits() -> list[Edit]:
     bind, default = find("jax._src.core:Primitive.bind"), find("jax._src.core:Primitive.abstract_eval")
     return [
-        entry(RESULT_RULES, jx.rng_bit_generator_p, _random_bits),
         assign("jax._src.core:Primitive.bind", lambda switch: hooks.Bind(bind, _checked_bind(bind, switch))),
         wrap("jax._src.core:typecheck", _typecheck),
         assign(
             "jax._src.core:Primitive.abstract_eval",
             functools.partial(hooks.AbstractEval, default, _abstract_eval, _needs_widening),
         ),
+    ]
+
+
+@shared
+def every_primitive() -> list[Edit]:
+    return [
+        every_call,
+        entry(RESULT_RULES, jx.rng_bit_generator_p, _random_bits),
+        wrap("jax._src.core:Primitive.__init__", _new_primitive),
+        from_the_first_call(_method_edits),
     ]
 
 
@@ -290,4 +305,5 @@ def _same_but_for_axes(wrapped: Callable[..., bool], first: Any, second: Any, *a
 
 def leave_axes_to_patch(module: str) -> Edit:
     """Let one module of JAX accept types that differ only in varying axes, where a patch adds each pvary."""
-    return shadow(f"{module}:core", typematch=_same_but_for_axes, typecompat=_same_but_for_axes)
+    lenient = shadow(f"{module}:core", typematch=_same_but_for_axes, typecompat=_same_but_for_axes)
+    return from_the_first_call(lambda: [lenient])

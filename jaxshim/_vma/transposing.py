@@ -12,6 +12,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from jaxshim import _rules
 from jaxshim._engine.edits import Edit, wrap_entry
 from jaxshim._hooks.gradients import RULE_REVIEWS
 from jaxshim._jax import vma
@@ -24,10 +25,8 @@ from jaxshim._jax.recording import Recording
 from jaxshim._jax.releases import jax, lax
 from jaxshim._jax.vma import axes_of, varying
 from jaxshim._rules import primitives
-from jaxshim._rules.backward import BackwardRule, Cotangent, Forward, Operand, Plan
 from jaxshim._rules.contents import contents_of
 from jaxshim._rules.gradients import InRule, Sum, is_absent, is_linear_input
-from jaxshim._rules.variance import Variance
 from jaxshim._vma.binding import Bind
 from jaxshim._vma.unsumming import call_unsummed, without_unused_sums
 
@@ -39,7 +38,7 @@ def differentiate(wrapped: Callable[..., Any], *args: Any, **params: Any) -> Any
     """Watch a call's forward rule, and leave what is learnt on the equation that its backward rule transposes."""
     if not vma.is_checking():
         return wrapped(*args, **params)
-    forward, recording = Forward(), Recording(getattr(wrapped, "__self__", None))
+    forward, recording = _rules.backward.Forward(), Recording(getattr(wrapped, "__self__", None))
     with setting(FORWARD, forward):
         results = wrapped(*args, **params)
     primals = results[0] if isinstance(results, tuple) else results
@@ -69,7 +68,7 @@ def bind_linear(bind: Bind, operands: Sequence[Value], params: Params) -> Any:
         return bind(*operands, **params)
 
 
-def _widened(forward: Forward, operands: Sequence[Axes]) -> Forward:
+def _widened(forward: _rules.backward.Forward, operands: Sequence[Axes]) -> _rules.backward.Forward:
     """As if the call had been made on these types."""
     further = union(new - old for new, old in zip(operands, forward.operands))
     exchanged = forward.exchanged or [NO_AXES] * len(forward.results)
@@ -82,14 +81,22 @@ def keeping_types(
     primitive: Primitive, operands: Sequence[AbstractValue], results: Sequence[AbstractValue]
 ) -> Iterator[None]:
     """Note the types of a call that is about to be bound on wider ones, unless that has been done."""
-    with contextlib.nullcontext() if own_mark(primitive) else marking(Forward.of_types(primitive, operands, results)):
+    with (
+        contextlib.nullcontext()
+        if own_mark(primitive)
+        else marking(_rules.backward.Forward.of_types(primitive, operands, results))
+    ):
         yield
 
 
-def own_mark(primitive: Primitive) -> Forward | None:
+def own_mark(primitive: Primitive) -> _rules.backward.Forward | None:
     """That of the equation which JAX is evaluating or transposing."""
-    marks = current_marks(Forward, InRule)
-    return marks[-1] if marks and isinstance(marks[-1], Forward) and marks[-1].primitive is primitive else None
+    marks = current_marks(_rules.backward.Forward, InRule)
+    return (
+        marks[-1]
+        if marks and isinstance(marks[-1], _rules.backward.Forward) and marks[-1].primitive is primitive
+        else None
+    )
 
 
 def transpose(primitive: Primitive, rule: Callable[..., Any], cotangents: Any, *args: Any, **params: Any) -> Any:
@@ -100,13 +107,18 @@ def transpose(primitive: Primitive, rule: Callable[..., Any], cotangents: Any, *
 
 class _Transposition:
     def __init__(
-        self, forward: Forward | None, rule: Callable[..., Any], cotangents: Any, args: Sequence[Any], params: Params
+        self,
+        forward: _rules.backward.Forward | None,
+        rule: Callable[..., Any],
+        cotangents: Any,
+        args: Sequence[Any],
+        params: Params,
     ) -> None:
         self._rule, self._args, self._params = rule, args, params
         self._is_list = isinstance(cotangents, (list, tuple))
         self._cotangents = list(cotangents) if self._is_list else [cotangents]
         actual = [varying(x.aval) if hasattr(x, "aval") else NO_AXES for x in (*args, *self._cotangents)]
-        forward = forward or Forward(None, actual[: len(args)], actual[len(args) :])
+        forward = forward or _rules.backward.Forward(None, actual[: len(args)], actual[len(args) :])
         kept = params.get("nz_out_flat") if len(forward.results) != len(self._cotangents) else None
         of_results = lambda each: [x for x, flag in zip(each, kept) if flag] if kept else list(each)
         self._forward = forward
@@ -185,16 +197,17 @@ class _Transposition:
         self._rest = logs[0].unflatten(results[count:])
         return list(map(self._fitted, results[:count], self._owners, plan.shares))
 
-    def _plan(self, jaxpr: Jaxpr) -> tuple[Plan, dict[int, Axes]]:
+    def _plan(self, jaxpr: Jaxpr) -> tuple[_rules.backward.Plan, dict[int, Axes]]:
         """Also the plan's masks, by the position among the arguments and cotangents."""
         start = len(self._args)
         taken = {n: position for position, n in enumerate(self._values) if n >= start}
         cotangents = [
-            Cotangent(at, self._own[n], self._actual[n], self._exchanged[n - start]) for n, at in taken.items()
+            _rules.backward.Cotangent(at, self._own[n], self._actual[n], self._exchanged[n - start])
+            for n, at in taken.items()
         ]
-        operands = [Operand(self._own[n], self._actual[n]) for n in self._owners]
-        variance = Variance(jaxpr, vma.input_axes(jaxpr), vma.manual_sizes(), is_typed=True)
-        rule = BackwardRule(variance, cotangents, operands)
+        operands = [_rules.backward.Operand(self._own[n], self._actual[n]) for n in self._owners]
+        variance = _rules.variance.Variance(jaxpr, vma.input_axes(jaxpr), vma.manual_sizes(), is_typed=True)
+        rule = _rules.backward.BackwardRule(variance, cotangents, operands)
         rule.refuse_second_sums()
         plan = rule.plan(self._forward, is_strict=True)
         for review in RULE_REVIEWS.values():

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from jaxshim import _rules
 from jaxshim._api import PORTABLE
 from jaxshim._engine.edits import Edit, entry, wrap
 from jaxshim._engine.patch import Patch
@@ -19,11 +20,9 @@ from jaxshim._jax.names import jx
 from jaxshim._jax.recording import Recording
 from jaxshim._jax.releases import EVERY, has_vma, is_at_least, jax, lax
 from jaxshim._probing import data, mapped
-from jaxshim._rules import ambiguity
 from jaxshim._rules.bodies import Body
 from jaxshim._rules.contents import Contents, contents_of
 from jaxshim._rules.gradients import Gradient, Sum, Transposed
-from jaxshim._rules.variance import Variance
 
 if TYPE_CHECKING:
     from jax._src.core import JaxprEqn
@@ -33,7 +32,11 @@ if TYPE_CHECKING:
 def review(body: Body) -> None:
     is_judged = body.is_checked and (has_vma() or getattr(body.function, PORTABLE, False))
     if is_judged and may_be_ambiguous(contents_of(body.recording.outline())):
-        refuse(ambiguity.ambiguous(body.variance, body.claims) if has_vma() else ambiguity.overcounted(body.variance))
+        refuse(
+            _rules.ambiguity.ambiguous(body.variance, body.claims)
+            if has_vma()
+            else _rules.ambiguity.overcounted(body.variance)
+        )
 
 
 def may_be_ambiguous(held: Contents) -> bool:
@@ -44,7 +47,7 @@ def may_be_ambiguous(held: Contents) -> bool:
     return has_implicit_sum or bool(gradients) and not held.names.isdisjoint(("cond", "while"))
 
 
-def refuse(found: Iterable[ambiguity.Ambiguity]) -> None:
+def refuse(found: Iterable[_rules.ambiguity.Ambiguity]) -> None:
     for each in found:
         raise each.refusal()
 
@@ -53,12 +56,12 @@ def before_running(eqn: JaxprEqn) -> None:
     """An eager body is reviewed only once it has run, and this one would hang first."""
     body = BODY.get()
     if body and body.is_checked and decoder(eqn.primitive) and Sum() in contents_of([eqn]).marks:
-        refuse(ambiguity.trapped(body.variance_so_far()))
+        refuse(_rules.ambiguity.trapped(body.variance_so_far()))
 
 
-def review_backward_rule(variance: Variance, claims: Sequence[Axes]) -> None:
+def review_backward_rule(variance: _rules.variance.Variance, claims: Sequence[Axes]) -> None:
     if may_be_ambiguous(contents_of(variance.top.eqns)):
-        refuse(ambiguity.ambiguous(variance, claims))
+        refuse(_rules.ambiguity.ambiguous(variance, claims))
 
 
 def review_jvp_rule(rule: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -70,8 +73,10 @@ def review_jvp_rule(rule: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if may_be_ambiguous(contents_of(recording.outline())):
         results = jax.tree_util.tree_leaves(pair, is_leaf=lambda x: isinstance(x, (jx.Zero, jx.SymbolicZero)))
         pairs = [each for each in zip(results, results[len(results) // 2 :]) if isinstance(each[1], jx.Tracer)]
-        variance = Variance(recording.jaxpr((), [tangent for _, tangent in pairs]), (), vma.manual_sizes(), True)
-        refuse(ambiguity.ambiguous(variance, [variance.mesh_axes - vma.axes_of(x) for x, _ in pairs]))
+        variance = _rules.variance.Variance(
+            recording.jaxpr((), [tangent for _, tangent in pairs]), (), vma.manual_sizes(), True
+        )
+        refuse(_rules.ambiguity.ambiguous(variance, [variance.mesh_axes - vma.axes_of(x) for x, _ in pairs]))
     return pair
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxshim._engine.edits import Edit, entry, wrap
 from jaxshim._engine.patch import Patch, Releases
-from jaxshim._hooks.calls import every_call
+from jaxshim._hooks.calls import every_call, from_the_first_call
 from jaxshim._jax import calls
 from jaxshim._jax.jaxprs import Value, is_array
 from jaxshim._jax.names import Names
@@ -74,18 +74,19 @@ def entered(value: Value) -> Value:
     return names.reshard(value, sharding) if sharding else value
 
 
-def edits() -> list[Edit]:
+def typing_edits() -> list[Edit]:
     holders = [
         name
         for name, module in list(sys.modules.items())
         if name.startswith("jax._src.") and "canonicalize_sharding" in vars(module)
     ]
     arguments = wrap("jax._src.interpreters.partial_eval:DynamicJaxprTrace.new_arg", new_arg)
-    return [
-        names,
-        *(wrap(f"{module}:canonicalize_sharding", canonicalize) for module in holders),
-        *([every_primitive, every_call, entry(OPERAND_RULES, "closures", enter), arguments] if has_vma() else []),
-    ]
+    return [*(wrap(f"{module}:canonicalize_sharding", canonicalize) for module in holders), *[arguments] * has_vma()]
+
+
+def edits() -> list[Edit]:
+    operands = [every_primitive, entry(OPERAND_RULES, "closures", enter)] if has_vma() else []
+    return [names, every_call, *operands, from_the_first_call(typing_edits)]
 
 
 def probe() -> None:

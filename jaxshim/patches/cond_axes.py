@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from jaxshim import _rules
 from jaxshim._engine.edits import Edit, entry, wrap_entry
 from jaxshim._engine.patch import Patch
 from jaxshim._hooks.gradients import BEFORE_TRANSPOSING, gradient_marks
@@ -14,8 +15,6 @@ from jaxshim._jax.names import jx
 from jaxshim._jax.releases import VMA
 from jaxshim._jax.vma import axes_of
 from jaxshim._probing import devices_disagree
-from jaxshim._rules import placement
-from jaxshim._rules.branches import Branch, cond_after
 from jaxshim._rules.control_flow import type_cond
 from jaxshim._vma import retyping
 from jaxshim._vma.binding import BIND_RULES, Bind, every_primitive, leave_axes_to_patch
@@ -30,9 +29,11 @@ def bind_cond(bind: Bind, operands: Sequence[Value], params: Params) -> Any:
     live = [isinstance(x, (jx.JVPTracer, jx.LinearizeTracer)) and not index <= axes_of(x) for x in operands[1:]]
     if any(live) and bind.__self__ is jx.cond_p:
         inputs = list(map(axes_of, operands[1:]))
-        branches = [Branch(jaxpr, inputs, live, index, vma.manual_sizes()) for jaxpr in params["branches"]]
+        branches = [
+            _rules.branches.Branch(jaxpr, inputs, live, index, vma.manual_sizes()) for jaxpr in params["branches"]
+        ]
         if any(branch.has_moved_work for branch in branches):
-            return cond_after(branches, *operands)
+            return _rules.branches.cond_after(branches, *operands)
     return retyping.bind_typed(type_cond, (NO_AXES, *recorded), bind, operands, params)
 
 
@@ -53,7 +54,9 @@ def split_for_checkpoint(wrapped: Callable[..., Any], *args: Any) -> Any:
 
 
 def place(jaxpr: Jaxpr, is_linear: Sequence[bool], _cotangents: Sequence[Value]) -> Jaxpr:
-    return placement.place(jaxpr, is_linear, placement.Options(tuple(vma.manual_sizes()), saves_bytes=False))
+    return _rules.placement.place(
+        jaxpr, is_linear, _rules.placement.Options(tuple(vma.manual_sizes()), saves_bytes=False)
+    )
 
 
 def edits() -> list[Edit]:

@@ -11,6 +11,7 @@ import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from jaxshim import _rules
 from jaxshim._engine.edits import Edit
 from jaxshim._engine.patch import Patch
 from jaxshim._hooks.calls import every_call
@@ -22,10 +23,7 @@ from jaxshim._jax.releases import REP, is_at_least
 from jaxshim._probing import devices_disagree
 from jaxshim._rep import custom_rules, rewriting
 from jaxshim._rep.rewriting import Rep, varying
-from jaxshim._rules.backward import Forward
-from jaxshim._rules.branches import Branch, cond_after
 from jaxshim._rules.control_flow import Check, Types, Typing, type_cond
-from jaxshim._rules.linear_jaxprs import Varying
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
@@ -48,15 +46,17 @@ def may_save_bytes() -> bool:
 def rewrite(mesh: Mesh, reps: Sequence[Rep], *operands: Value, **params: Any) -> tuple[list[Value], list[Any]]:
     (index, *inputs), jaxprs = varying(mesh, reps), params["branches"]
     live = [is_differentiable(v.aval) and not index <= axes for v, axes in zip(jaxprs[0].jaxpr.invars, inputs)]
-    own_types: dict[int, Forward] = {}
+    own_types: dict[int, _rules.backward.Forward] = {}
     if any(live):
-        branches = [Branch(jaxpr, inputs, live, index, mesh.shape, may_save_bytes()) for jaxpr in jaxprs]
+        branches = [
+            _rules.branches.Branch(jaxpr, inputs, live, index, mesh.shape, may_save_bytes()) for jaxpr in jaxprs
+        ]
         if any(branch.has_moved_work for branch in branches):
-            jaxpr = trace(functools.partial(cond_after, branches), map(type_of, operands))
+            jaxpr = trace(functools.partial(_rules.branches.cond_after, branches), map(type_of, operands))
             jaxpr, results = rewriting.rewritten(mesh, jaxpr, reps)
             return call(jaxpr, *operands), results
         own_types = {key: types for jaxpr in jaxprs for key, types in custom_rules.types_in(mesh, jaxpr, inputs)}
-    mark = marking(Varying()) if index else contextlib.nullcontext()
+    mark = marking(_rules.linear_jaxprs.Varying()) if index else contextlib.nullcontext()
     with setting(BRANCH_RULES, {**own_types, **BRANCH_RULES.get()}), mark:
         return rewriting.rewrite_by(type_widened, jx.cond_p, mesh, reps, *operands, **params)
 

@@ -10,6 +10,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from jaxshim import _rules
 from jaxshim._engine.edits import Edit, Switch, assign, shadow, wrap
 from jaxshim._engine.patch import Patch
 from jaxshim._hooks.lowering import wrap_lowering
@@ -22,7 +23,6 @@ from jaxshim._jax.names import Names, jx
 from jaxshim._jax.releases import EVERY, jax, jnp, lax, lazy, np
 from jaxshim._probing import data, expect, mesh_of, spec
 from jaxshim._rules import primitives
-from jaxshim._rules.branches import Apart
 
 if TYPE_CHECKING:
     from jax._src.core import Jaxpr
@@ -59,7 +59,7 @@ def bind_all_gather(switch: Switch) -> Callable[..., Value]:
 
 
 def lower(wrapped: Callable[..., Any], *args: Any, branches: Sequence[Jaxpr], **params: Any) -> Any:
-    for mark in current_marks(Apart):
+    for mark in current_marks(_rules.branches.Apart):
         for eqn in (eqn for branch in branches for eqn in equations(branch)):
             if primitives.exchange_axes(eqn, mark.axes):
                 raise ValueError(

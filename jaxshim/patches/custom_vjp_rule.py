@@ -10,6 +10,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from jaxshim import _rules
 from jaxshim._engine.edits import Edit, entry, wrap
 from jaxshim._engine.patch import Patch
 from jaxshim._hooks.eager import eager_equations
@@ -25,10 +26,8 @@ from jaxshim._rep import custom_rules, rewriting
 from jaxshim._rep.custom_rules import after, axes_of, binding, promising, typed_as, untraced
 from jaxshim._rep.rewriting import Rep, rep, varying
 from jaxshim._rules import primitives
-from jaxshim._rules.backward import BackwardRule, Cotangent, Forward, Operand
 from jaxshim._rules.contents import contents_of
 from jaxshim._rules.gradients import InRule
-from jaxshim._rules.variance import Variance
 
 if TYPE_CHECKING:
     from jax._src.core import Jaxpr, Primitive
@@ -52,7 +51,7 @@ def process(
 ) -> Any:
     mesh = wrapped.__self__.mesh
     function, promised = promising(mesh, function)
-    backward = Backward(mesh, bwd, axes_of(mesh, tracers), Forward(None, axes_of(mesh, tracers)))
+    backward = Backward(mesh, bwd, axes_of(mesh, tracers), _rules.backward.Forward(None, axes_of(mesh, tracers)))
 
     def match(args: Sequence[Value], results: Sequence[Value], recording: Recording) -> Sequence[Value]:
         start = len(results) - out_trees()[0].num_leaves
@@ -72,7 +71,9 @@ def rewrite(mesh: Mesh, reps: Sequence[Rep], *operands: Value, fun_jaxpr: Jaxpr,
     reps, saved = reps[params["num_consts"] :], list[Any]()
     actual, own = varying(mesh, reps), BRANCH_RULES.get().get(id(bwd))
     narrowed = lambda axes, own: [a & b for a, b in zip(axes, own)]
-    backward = Backward(mesh, bwd, actual, Forward(None, narrowed(actual, own.operands) if own else actual))
+    backward = Backward(
+        mesh, bwd, actual, _rules.backward.Forward(None, narrowed(actual, own.operands) if own else actual)
+    )
 
     def fwd(*zeros: bool) -> tuple[Jaxpr, Any]:
         jaxpr = closed(*params["fwd_jaxpr_thunk"](*zeros))
@@ -97,7 +98,7 @@ def rewrite(mesh: Mesh, reps: Sequence[Rep], *operands: Value, fun_jaxpr: Jaxpr,
 class Backward:
     """A backward rule, as it runs on the rewrite's tracers."""
 
-    def __init__(self, mesh: Mesh, bwd: Any, operands: Sequence[Axes], forward: Forward) -> None:
+    def __init__(self, mesh: Mesh, bwd: Any, operands: Sequence[Axes], forward: _rules.backward.Forward) -> None:
         self._mesh, self._bwd, self._operands, self.forward = mesh, bwd, operands, forward
         self._rule = getattr(bwd, "call_wrapped", bwd)
         self.inputs: Sequence[Axes] = ()
@@ -136,7 +137,7 @@ class Backward:
         jaxpr = trace(on_arrays, [type_of(args[n]) for n in places])
         rule = self._judge(jaxpr, places, owners, actual)
         rule.refuse_second_sums()
-        plan = rule.plan(Forward(), is_strict=False)
+        plan = rule.plan(_rules.backward.Forward(), is_strict=False)
         masks = [NO_AXES] * (len(places) - len(plan.masks)) + list(plan.masks)
         cotangents = call(jaxpr, *[as_share(args[n], axes, False) for n, axes in zip(places, masks)])
         for n, cotangent, shares in zip(owners, cotangents, plan.shares):
@@ -146,17 +147,17 @@ class Backward:
 
     def _judge(
         self, jaxpr: Jaxpr, places: Sequence[int], owners: Sequence[int], actual: Sequence[Axes]
-    ) -> BackwardRule:
+    ) -> _rules.backward.BackwardRule:
         """The jaxpr takes the rule's arguments at `places`, and gives the cotangents of the operands at `owners`."""
         start = len(self.inputs) - len(self.forward.exchanged)
-        variance = Variance(jaxpr, [self.inputs[n] for n in places], self._mesh.shape, is_typed=False)
+        variance = _rules.variance.Variance(jaxpr, [self.inputs[n] for n in places], self._mesh.shape, is_typed=False)
         cotangents = [
-            Cotangent(position, self.inputs[n], actual[n], self.forward.exchanged[n - start])
+            _rules.backward.Cotangent(position, self.inputs[n], actual[n], self.forward.exchanged[n - start])
             for position, n in enumerate(places)
             if n >= start
         ]
-        return BackwardRule(
-            variance, cotangents, [Operand(self.forward.operands[n], self._operands[n]) for n in owners]
+        return _rules.backward.BackwardRule(
+            variance, cotangents, [_rules.backward.Operand(self.forward.operands[n], self._operands[n]) for n in owners]
         )
 
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from jaxshim import _rules
 from jaxshim._engine.edits import wrap_entry
 from jaxshim._engine.patch import Patch
 from jaxshim._jax import calls
 from jaxshim._jax.names import jx
 from jaxshim._jax.releases import REP
 from jaxshim._probing import weight_in_loop
-from jaxshim._rules import gradients, placement
+from jaxshim._rules import gradients
 
 if TYPE_CHECKING:
     from jax._src.core import Jaxpr
@@ -20,8 +21,8 @@ if TYPE_CHECKING:
 def transpose(wrapped: Callable[..., Any], cotangents: Any, *operands: Any, jaxpr: Jaxpr, **params: Any) -> Any:
     if params["rewrite"]:
         # XLA has no axis_index on a partly manual mesh.
-        options = placement.Options(tuple(calls.manual_sizes(params)), has_axis_index=not params["auto"])
-        jaxpr = placement.place(jaxpr, list(map(gradients.is_linear_input, operands)), options)
+        options = _rules.placement.Options(tuple(calls.manual_sizes(params)), has_axis_index=not params["auto"])
+        jaxpr = _rules.placement.place(jaxpr, list(map(gradients.is_linear_input, operands)), options)
     return wrapped(cotangents, *operands, jaxpr=jaxpr, **params)
 
 

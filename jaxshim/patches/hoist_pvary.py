@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
+from jaxshim import _rules
 from jaxshim._engine.edits import Edit, entry
 from jaxshim._engine.patch import Patch
 from jaxshim._hooks.gradients import BEFORE_TRANSPOSING, gradient_marks
@@ -15,7 +16,6 @@ from jaxshim._jax.names import jx
 from jaxshim._jax.origins import name_of
 from jaxshim._jax.releases import VMA
 from jaxshim._probing import weight_in_loop
-from jaxshim._rules import placement
 from jaxshim._vma.binding import BEFORE_SCAN, every_primitive
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def place(jaxpr: Jaxpr, is_linear: Sequence[bool], cotangents: Sequence[Value]) 
     # psums that would deadlock may move, which `cond-axes` sees to.
     if any(vma.axes_of(x) - axes for x, axes in zip(cotangents, vma.result_axes(jaxpr))):
         return jaxpr
-    return placement.place(jaxpr, is_linear, placement.Options(tuple(vma.manual_sizes())))
+    return _rules.placement.place(jaxpr, is_linear, _rules.placement.Options(tuple(vma.manual_sizes())))
 
 
 def widen_constants(operands: Sequence[Value], params: Params) -> Sequence[Value]:

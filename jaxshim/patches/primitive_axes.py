@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxshim._engine.edits import Edit, entry, wrap
 from jaxshim._engine.patch import Patch
+from jaxshim._hooks.calls import from_the_first_call
 from jaxshim._hooks.gradients import gradient_marks
 from jaxshim._jax import vma
 from jaxshim._jax.holders import decoded
@@ -58,7 +59,7 @@ def edits() -> list[Edit]:
         entry(BIND_RULES, jx.run_state_p, bind_run_state),
         entry(RESULT_RULES, jx.run_state_p, lambda own, avals, params: own(*avals, **params)),
         transposing.rule_edit(jx.linear_call_p),
-        wrap("jax._src.interpreters.ad:get_primitive_transpose", find_transpose),
+        from_the_first_call(lambda: [wrap("jax._src.interpreters.ad:get_primitive_transpose", find_transpose)]),
     ]
 
 

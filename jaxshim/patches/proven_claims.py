@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from jaxshim import _rules
 from jaxshim._engine.edits import Edit, entry, wrap_entry
 from jaxshim._engine.patch import Patch
 from jaxshim._hooks.calls import REVIEWS, every_call
@@ -17,7 +18,6 @@ from jaxshim._jax.names import jx
 from jaxshim._jax.releases import EVERY, has_vma, jax, lax
 from jaxshim._probing import data, expect, mapped
 from jaxshim._rules.bodies import Body
-from jaxshim._rules.claims import Claimed, safe_to_transpose
 from jaxshim._rules.gradients import is_linear_input
 
 if TYPE_CHECKING:
@@ -27,19 +27,19 @@ if TYPE_CHECKING:
 def review(body: Body) -> None:
     if body.is_checked and any(mistyped := body.mistyped()):
         proven = [axes - differing for axes, differing in zip(mistyped, body.variance.output_axes())]
-        with marking(Claimed()):
+        with marking(_rules.claims.Claimed()):
             body.results = list(map(pinvariant, body.results, proven))
 
 
 def before_transposing(jaxpr: Jaxpr, is_linear: Sequence[bool], _cotangents: Sequence[Value]) -> Jaxpr:
-    return safe_to_transpose(jaxpr, is_linear, vma.manual_sizes())
+    return _rules.claims.safe_to_transpose(jaxpr, is_linear, vma.manual_sizes())
 
 
 def transpose(wrapped: Callable[..., Any], cotangents: Any, *operands: Any, jaxpr: Jaxpr, **params: Any) -> Any:
     """The same with `check_rep`."""
     sizes = calls.manual_sizes(params)
     with jx.extend_axis_env(sizes.items()):
-        jaxpr = safe_to_transpose(jaxpr, list(map(is_linear_input, operands)), sizes)
+        jaxpr = _rules.claims.safe_to_transpose(jaxpr, list(map(is_linear_input, operands)), sizes)
     return wrapped(cotangents, *operands, jaxpr=jaxpr, **params)
 
 

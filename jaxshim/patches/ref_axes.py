@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxshim._engine.edits import Edit, entry, wrap, wrap_entry
 from jaxshim._engine.patch import Patch, Releases
+from jaxshim._hooks.calls import from_the_first_call
 from jaxshim._jax import vma
 from jaxshim._jax.jaxprs import (
     Axes,
@@ -141,13 +142,13 @@ def discharge_shard_map(wrapped: Callable[..., Any], *args: Any, **params: Any) 
 
 
 def edits() -> list[Edit]:
+    traces = ("core:Trace", "interpreters.partial_eval:DynamicJaxprTrace")
     return [
         names,
         every_primitive,
         wrap_entry(names.discharge_rules, jx.shard_map_p, discharge_shard_map),
         *(entry(BIND_RULES, primitive, bind_new_ref) for primitive in (jx.new_ref_p, jx.empty_ref_p) if primitive),
-        wrap("jax._src.core:Trace.invalidate", end_trace),
-        wrap("jax._src.interpreters.partial_eval:DynamicJaxprTrace.invalidate", end_trace),
+        from_the_first_call(lambda: [wrap(f"jax._src.{trace}.invalidate", end_trace) for trace in traces]),
         entry(BIND_RULES, WITH_REFS, bind_with_refs),
         *(entry(RESULT_RULES, primitive, write_results) for primitive in (jx.swap_p, jx.addupdate_p)),
     ]

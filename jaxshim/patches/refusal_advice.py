@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from jaxshim import _rules
 from jaxshim._engine.edits import Edit, entry, wrap
 from jaxshim._engine.patch import Patch
 from jaxshim._hooks.calls import REVIEWS, every_call
@@ -14,7 +15,6 @@ from jaxshim._jax.names import jx, target
 from jaxshim._jax.releases import EVERY, is_at_least, jax
 from jaxshim._probing import data, mapped
 from jaxshim._rules.bodies import Body
-from jaxshim._rules.explaining import Cause, Spot, name_results
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 class FalseClaim:
     """No tuple, since it stands as a leaf in the tree of results."""
 
-    def __init__(self, causes: Sequence[Cause]) -> None:
+    def __init__(self, causes: Sequence[_rules.explaining.Cause]) -> None:
         self.reasons = [cause.as_false_claim() for cause in causes]
         self.signature = max(cause.signature() for cause in causes)
 
@@ -34,7 +34,13 @@ def review(body: Body) -> None:
     variance, fails = body.variance, []
     for atom, axes in zip(variance.top.outputs, mistyped):
         false = in_order(axes & variance.axes(variance.top, atom), body.sizes)
-        fails.append(FalseClaim([Cause(variance, Spot(variance.top, atom), a) for a in false]) if false else jx.no_fail)
+        fails.append(
+            FalseClaim(
+                [_rules.explaining.Cause(variance, _rules.explaining.Spot(variance.top, atom), a) for a in false]
+            )
+            if false
+            else jx.no_fail
+        )
     if any(each is not jx.no_fail for each in fails):  # JAX catches this, and knows the tree that names each result.
         raise jx.RepError(fails, *([body.tree] if is_at_least("0.9.2") else []))
 
@@ -50,7 +56,7 @@ def explain(
     for path, claim in claims:
         for reason in claim.reasons:
             results.setdefault(reason, []).append(path)
-    reasons = "\n\n".join(f"{name_results(paths)} {reason}" for reason, paths in results.items())
+    reasons = "\n\n".join(f"{_rules.explaining.name_results(paths)} {reason}" for reason, paths in results.items())
     return (
         f"The shard_map of '{getattr(f, '__name__', f)}' at {current_line()} has out_specs which require replication "
         f"that can't be statically inferred.\n\n{reasons}{max(claim.signature for _, claim in claims)}"

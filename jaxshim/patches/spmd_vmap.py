@@ -16,6 +16,7 @@ import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from jaxshim import _rules
 from jaxshim._api import shard_map
 from jaxshim._engine.edits import Edit, entry, wrap, wrap_entry
 from jaxshim._engine.patch import Patch
@@ -47,7 +48,6 @@ from jaxshim._rules import primitives
 from jaxshim._rules.contents import contents_of
 from jaxshim._rules.gradients import Sum
 from jaxshim._rules.refusals import refusal
-from jaxshim._rules.variance import Variance
 
 if TYPE_CHECKING:
     from jax._src.core import Primitive, Trace
@@ -100,7 +100,9 @@ def run_batched(split: tuple[Hashable, ...], batched: Sequence[Axes], params: Pa
         and not is_users_choice
         and not primitives.are_silent(contents_of(recording.outline()).names)
     ):
-        variance = Variance(recording.jaxpr(args, ()), batched, calls.manual_sizes(params), is_typed=False)
+        variance = _rules.variance.Variance(
+            recording.jaxpr(args, ()), batched, calls.manual_sizes(params), is_typed=False
+        )
         for frame, eqn in variance.top.leaves():
             for axis in primitives.exchange_axes(eqn, variance.split.intersection(split)):
                 if not marks_on(eqn, Sum) and any(axis in variance.axes(frame, atom) for atom in eqn.invars):

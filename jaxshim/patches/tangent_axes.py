@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxshim._engine.edits import Edit, wrap
 from jaxshim._engine.patch import Patch
+from jaxshim._hooks.calls import from_the_first_call
 from jaxshim._hooks.gradients import backward_passes
 from jaxshim._jax import vma
 from jaxshim._jax.jaxprs import Value, union
@@ -57,13 +58,13 @@ def check_cotangent(wrapped: Callable[..., None], total: Any, cotangent: Value, 
     wrapped(total, cotangent, *args, **kwargs)
 
 
+def transposing_edits() -> list[Edit]:
+    checks = [wrap(f"{AD}:ct_check", check_cotangent)] if is_at_least("0.8.2") else []
+    return [*checks, *(wrap(name, backward_pass) for name in backward_passes())]
+
+
 def edits() -> list[Edit]:
-    return [
-        every_primitive,
-        leave_axes_to_patch("jax._src.api"),
-        *([wrap(f"{AD}:ct_check", check_cotangent)] if is_at_least("0.8.2") else []),
-        *(wrap(name, backward_pass) for name in backward_passes()),
-    ]
+    return [every_primitive, leave_axes_to_patch("jax._src.api"), from_the_first_call(transposing_edits)]
 
 
 def probe() -> None:

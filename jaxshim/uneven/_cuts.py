@@ -219,6 +219,6 @@ def _refuse(eqn: JaxprEqn) -> NoReturn:
     )
     raise ValueError(
         f"What the {name} at {line_of(eqn.source_info)} takes may depend on how the rows are cut into tiles, so a "
-        "short batch would not give what a full one does. Reduce a plain sum over the rows, and do the rest afterwards: a "
-        "mean is psum(v.sum(), axis) / psum(len(v), axis)."
+        "short batch would not give what a full one does. Reduce a plain sum over the rows, and do the rest "
+        "afterwards: a mean is psum(v.sum(), axis) / psum(len(v), axis)."
     )
