@@ -60,25 +60,31 @@ def test_every_private_name_in_use_is_in_its_table():
         name = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
         for alias, table in vars(importlib.import_module(name)).items():
             if type(table) is Names:
-                used = set(re.findall(rf"(?<![\w.]){alias}\.(\w+)", path.read_text())) - {"home"}
+                used = set(re.findall(rf"(?<![\w.]){alias}\.(\w+)", path.read_text())) - {"home", "missing"}
                 assert used <= table._homes.keys(), path
 
 
+@pytest.mark.filterwarnings("ignore::jaxshim.PatchWarning")
 @pytest.mark.parametrize("name", [row.name for row in jaxshim.status() if row.state == "applied"])
 def test_the_rest_apply_without_any_one_patch(name):
     body = lambda x, y, w: x * w + y
     with jaxshim.disabled():
         engine = Engine(patch for patch in ENGINE.patches.values() if patch.name != name)
         try:
-            engine.apply()
-            assert "applied" in {row.state for row in engine.status()}
+            engine.apply(*[each for each in engine.patches if name not in ENGINE._with_needs([each])])
+            broken = {row.name for row in engine.status() if row.state == "broken"}
+            assert all(name in ENGINE._with_needs([each]) for each in broken)
             jax.make_jaxpr(jax.grad(lambda *args: mapped(body)(*args).sum(), 2))(X, Y, W)
         finally:
             engine.undo()
 
 
+def test_every_need_is_a_patch():
+    assert all(needed in ENGINE.patches for patch in ENGINE.patches.values() for needed in patch.needs)
+
+
 def test_files_of_patches_can_be_deleted(tmp_path):
-    shutil.copytree(PACKAGE, tmp_path / "jaxshim", ignore=shutil.ignore_patterns("cond_*", "__pycache__"))
-    code = "import jaxshim, jax; print([row.name for row in jaxshim.status() if 'cond' in row.name])"
+    shutil.copytree(PACKAGE, tmp_path / "jaxshim", ignore=shutil.ignore_patterns("hoist_*", "__pycache__"))
+    code = "import jaxshim, jax; print([row.name for row in jaxshim.status() if 'hoist' in row.name])"
     process = python(code=code, cwd=tmp_path, JAXSHIM_STRICT="1")
     assert (process.stdout, process.stderr) == ("[]\n", "")

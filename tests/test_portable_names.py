@@ -86,3 +86,12 @@ def test_require():
     jaxshim.require("cond-rule", "cond-axes")
     with jaxshim.disabled(), pytest.raises(jaxshim.PatchError, match="cond-.* is off"):
         jaxshim.require("cond-rule", "cond-axes")
+
+
+def test_a_keyword_gets_its_parameters_spec_or_is_passed_whole():
+    body = lambda x, w, scale=1.0, *, name: x * w * scale * len(name)
+    f = jaxshim.shard_map(body, mesh=LINE, in_specs=(P("i"), P()), out_specs=P("i"))
+    assert_close(f(w=W, x=X, name="ab", scale=W), 2 * X * W * W)
+    assert_close(jax.grad(lambda scale: f(X, W, name="a", scale=scale).sum())(1.0), (X * W).sum())
+    with pytest.raises(TypeError, match="multiple values"):
+        f(X, x=X, name="a")

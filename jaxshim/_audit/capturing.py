@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from jaxshim._engine.edits import assign
+from jaxshim._engine.edits import Edit, wrap
 from jaxshim._jax.jaxprs import Value, opened, type_of
 from jaxshim._jax.names import Names, jx
 from jaxshim._jax.origins import OWN
@@ -18,8 +18,11 @@ if TYPE_CHECKING:
     from jax._src.core import AbstractValue, Jaxpr, Primitive
     from jax.sharding import AbstractMesh, Mesh
 
-names = Names(debug_effect="debugging:debug_effect", enable_x64="config:enable_x64")
+names = Names(
+    callback_p="debugging:debug_callback_p", debug_effect="debugging:debug_effect", enable_x64="config:enable_x64"
+)
 
+_CALLBACK = "jax._src.debugging:debug_callback_p.impl"
 _CALLS_TO_CHOOSE_FROM = 8
 
 
@@ -81,7 +84,7 @@ class Sample:
                 arrays[positions[id(value)]] = array
             with self._as_it_was():
                 placed = list(map(self._placed, arrays, self._avals)), list(map(self._placed, more, further))
-                return jax.device_get(evaluate(*placed))
+                return jax.device_get(jax.block_until_ready(evaluate(*jax.block_until_ready(placed))))
 
         return run
 
@@ -116,11 +119,23 @@ def concrete(mesh: Mesh | AbstractMesh) -> Mesh | None:
     return jax.sharding.Mesh(devices, mesh.axis_names, **options)
 
 
+def _call_back(wrapped: Callable[..., Any], *arrays: Any, callback: object, **params: Any) -> Any:
+    """JAX's own would first copy the arrays, on threads that may all be waiting in a collective."""
+    if not isinstance(callback, Sample):
+        return wrapped(*arrays, callback=callback, **params)
+    callback.fill(*arrays)
+    return ()
+
+
+def filling_samples() -> list[Edit]:
+    return [names, wrap(_CALLBACK, _call_back)]
+
+
 @contextlib.contextmanager
 def debugging_muted() -> Iterator[None]:
     """`jax.debug.print` and `jax.debug.callback` do nothing. All that the program began has ended by then."""
     jax.effects_barrier()
-    undo = assign("jax._src.debugging:debug_callback_p.impl", lambda _: lambda *_args, **_params: ())()
+    undo = wrap(_CALLBACK, lambda _, *_args, **_params: ())()
     try:
         yield
     finally:
@@ -135,8 +150,8 @@ def capture_p() -> Primitive:
     primitive.multiple_results = True
 
     def call_back(*arrays: Value, sample: Sample) -> list[Value]:
-        jax.debug.callback(sample.fill, *arrays)
-        return []
+        options = {"partitioned": False} if is_at_least("0.6") else {}
+        return names.callback_p.bind(*arrays, callback=sample, effect=names.debug_effect, **options)
 
     def lower(context: Any, *operands: Any, sample: Sample) -> list[Any]:
         is_exported = getattr(getattr(context.module_context, "lowering_parameters", None), "for_export", False)

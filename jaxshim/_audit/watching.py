@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import wrapt
 
-from jaxshim._audit.capturing import debugging_muted
+from jaxshim._audit.capturing import debugging_muted, filling_samples
 from jaxshim._audit.places import Site
 from jaxshim._audit.replica import Replica, Traced, is_differentiated, unnoticed
 from jaxshim._audit.report import NOT_ANALYSED, Finding, Place, Report
@@ -48,7 +48,7 @@ class Watcher:
 
     def edits(self) -> list[Edit]:
         pmaps = [] if is_at_least("0.10") else [wrap("jax._src.api:_prepare_pmap", self._on_pmap)]
-        return [every_call, gradient_marks, entry(CALL_RULES, -1, self._on_call), *pmaps]
+        return [every_call, gradient_marks, *filling_samples(), entry(CALL_RULES, -1, self._on_call), *pmaps]
 
     def _on_pmap(self, wrapped: Callable[..., Any], fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not jax.config.jax_pmap_shmap_merge and not IN_REPLICA.get():
@@ -94,7 +94,7 @@ class Watcher:
         if eager in self._eager_keys and not self._needs_a_trial(self._eager_keys[eager]):
             return "", False
         traced = attempt(lambda: replica.traced(replica.is_checked))
-        key = site.identity, (how[:2], any(how[2]), structure(traced))
+        key = site.identity, (how[:2], structure(traced))
         trials = self._trials[key]
         if self._needs_a_trial(key):
             trial = Trial(site, replica, traced, self._obstacle(has_failed))

@@ -25,6 +25,8 @@ OFFSET = 2
 """It has a term that does not, and that need not be zero. A value with neither bit is zero."""
 NONLINEAR = 4
 
+_KEEPING_ZERO = ("convert_element_type", "broadcast_in_dim", "pvary", "stage")
+
 
 class Linearity(Flow):
     """In the inputs that are given DEPENDS, and in the results of the leaves that `chosen` picks.
@@ -39,7 +41,7 @@ class Linearity(Flow):
         self._chosen = chosen
 
     def constant(self, atom: Atom) -> int:
-        return OFFSET if is_variable(atom) or not holds_floats(atom.aval) or np.any(atom.val) else 0
+        return OFFSET if is_variable(atom) or np.any(atom.val) else 0
 
     def decided(self, predicate: int) -> int:
         return DEPENDS | NONLINEAR if predicate & DEPENDS else 0
@@ -50,6 +52,8 @@ class Linearity(Flow):
         name, dependent = name_of(eqn.primitive), [n for n, fact in enumerate(operands) if fact & DEPENDS]
         if dependent and not (holds_floats(result.aval) and self.is_linear(frame, eqn, dependent)):
             return DEPENDS | NONLINEAR
+        if name in _KEEPING_ZERO and not operands[0]:  # as in `jnp.where(mask, g, 0)`
+            return 0
         if not holds_floats(result.aval):
             return OFFSET
         if name in primitives.FACTORS:

@@ -90,7 +90,7 @@ def test_traces_what_stock_jax_does_where_its_types_are_true(seed):
     program = generate(seed, kinds, predicates=[2])
     # check_rep's pbroadcasts come in no fixed order, and lower to nothing.
     stage = (lambda f: jax.make_jaxpr(f)(X, Y, W)) if has_vma() else lowered
-    traced, text = lambda: stage(mapped(program.body)), lambda staged: re.sub(r"0x\w+", "", str(staged))
+    traced, text = lambda: stage(mapped(program.body)), lambda staged: re.sub(r"0x\w+|\n *note\[.*", "", str(staged))
     with flag(random.Random(seed).choice([None, *FLAGS[:4]])):
         try:
             with jaxshim.disabled():

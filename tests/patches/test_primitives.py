@@ -1,5 +1,6 @@
 """JAX's own primitives that have no rule, or forget that an operand varies."""
 
+import contextlib
 import importlib
 
 import jax
@@ -130,13 +131,16 @@ def test_constant_computed_while_tracing():
     [lambda out, *args: pallas(multiply_kernel, *args, out=out), lambda out, *args: jax.ffi.ffi_call("k", out)(*args)],
     ids=["pallas", "ffi"],
 )
-def test_axes_declared_on_a_kernels_result_win(call):
+def test_axes_declared_on_a_kernels_result_win(call, request):
     like_w = lambda w: jax.ShapeDtypeStruct((3,), "float32", sharding=jax.typeof(w).sharding, **declared(jax.typeof(w)))
     declared = lambda t: {"manual_axis_type": t.manual_axis_type} if hasattr(t, "mat") else {"vma": t.vma}
     body = lambda x, y, w: call(like_w(w), w, 0 * x + 2)
     with pytest.raises(ValueError, match="require replication"):
         jax.eval_shape(mapped(lambda x, y, w: call(like_w(y), w, w), ()), X, Y, W)
-    assert jax.eval_shape(mapped(body, ()), X, Y, W).shape == (1, 3)
+    # What a Pallas kernel reads can be seen, and that wins over a declaration which is too narrow.
+    is_seen = "pallas" in request.node.name
+    with pytest.raises(ValueError, match="require replication") if is_seen else contextlib.nullcontext():
+        assert jax.eval_shape(mapped(body, ()), X, Y, W).shape == (1, 3)
 
 
 @since("0.4.38")

@@ -166,9 +166,13 @@ def test_explicit_mesh():
 @pytest.mark.parametrize(
     "body, out_specs, message",
     [
-        (lambda v: lax.psum(v, "i"), P("i"), "cannot place the psum"),
+        (lambda v: lax.psum(v, "i"), P("i"), "depend on how the rows are cut"),
         (lambda v: lax.all_gather(v, "i").sum(0), P("i"), "cannot place the all_gather"),
-        (lambda v: lax.scan(lambda c, a: (c, lax.psum(a, "i")), 0, v)[1], P("i"), "collective inside the scan"),
+        (
+            lambda v: lax.scan(lambda c, a: (c, lax.psum(a, "i")), 0, v)[1],
+            P("i"),
+            "depend on how the rows are cut|inside the scan",
+        ),
         (sums_its_cotangent, P("i"), "collective inside the custom_vjp"),
         (lambda v: v * (lax.psum(v.sum(), "i") if len(v) else 1), P("i"), "same collectives"),
         (lambda v: v.max()[None], P("i"), r"empty tile of device \{'i': 3\}.*\(0,\)"),
