@@ -25,9 +25,9 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxshim
-from jaxshim._jax.jaxprs import jaxprs_in_params
 
 ROUNDS = int(os.environ.get("ROUNDS", 30))
+LAYERS = int(os.environ.get("LAYERS", 24))
 
 
 def ratio(first, second, rounds=ROUNDS):
@@ -74,7 +74,7 @@ def lstm():
     return lambda x, w: model.apply(w, x, initial_carry=start(x)), x, model.init(jax.random.key(0), x)
 
 
-def transformer():
+def tied_embeddings():
     import flax.linen as nn
 
     class Tied(nn.Module):
@@ -91,27 +91,20 @@ def transformer():
     return lambda tokens, w: Tied().apply(w, tokens), tokens, Tied().init(jax.random.key(0), tokens)
 
 
-def all_reduced(jaxpr):
-    own = lambda eqn: (
-        sum(v.aval.size * v.aval.dtype.itemsize for v in eqn.invars) * eqn.primitive.name.startswith("psum")
-    )
-    held = lambda eqn: eqn.params.get("length", 1) * max(map(all_reduced, jaxprs_in_params(eqn.params)), default=0)
-    return sum(own(eqn) + held(eqn) for eqn in jaxpr.eqns)
+def all_reduced(function, *args):
+    return sum(row.bytes * row.times for row in jaxshim.collectives(function, *args) if row.primitive == "psum")
 
 
 def gradients():
     """The last two need flax."""
-    for build in (recurrence, lstm, transformer):
+    for build in (recurrence, lstm, tied_embeddings):
         body, x, w = build()
         x, w = (jax.device_put(a, NamedSharding(mesh_of(2), spec)) for a, spec in ((x, P("i")), (w, P())))
         runs = {}
         for side, check in (("check off", False), ("stock", True), ("jaxshim", True)):
             slope = jax.grad(lambda w, x, f=mapped(body, check): f(x, w).sum())  # noqa: B008
             with contextlib.nullcontext() if side == "jaxshim" else jaxshim.disabled():
-                yield (
-                    f"{build.__name__}, KiB all-reduced, {side}",
-                    all_reduced(jax.make_jaxpr(slope)(w, x).jaxpr) / 1024,
-                )
+                yield f"{build.__name__}, KiB all-reduced, {side}", all_reduced(slope, w, x) / 1024
                 runs[side] = functools.partial(seconds, jax.jit(slope).lower(w, x).compile(), w, x)
         for side in ("stock", "jaxshim"):
             yield f"{build.__name__}, time, {side} ÷ check off", ratio(runs[side], runs["check off"])
@@ -141,24 +134,41 @@ def hard_loops():
         )
 
 
-def chain(equations):
-    def body(x, w):
-        for _ in range(equations // 2):
-            x = lax.sin(lax.mul(x, w))
-        return x
-
-    return body
-
-
-def model(x, w):
-    for _ in range(10):
-        x = jax.nn.softmax(jax.nn.relu(x * w) - x.mean())
-    return lax.scan(lambda h, _: (jnp.tanh(h) * x, None), x, None, length=3)[0]
+def block(weights, x, total):
+    """One layer of a transformer. `total` adds up what the devices along the model's axis have."""
+    normed = lambda x, gain: gain * jax.nn.standardize(x)
+    heads = (normed(x, weights["gains"][0]) @ weights["qkv"]).reshape(*x.shape[:2], 3, -1, 8)
+    q, k, v = heads[:, :, 0], heads[:, :, 1], heads[:, :, 2]
+    attention = jax.nn.softmax(jnp.einsum("bshd,bthd->bhst", q, k) - 1e9 * np.triu(np.ones((8, 8)), 1))
+    x = x + total(jnp.einsum("bhst,bthd->bshd", attention, v).reshape(*x.shape[:2], -1) @ weights["out"])
+    return x + total(jax.nn.gelu(normed(x, weights["gains"][1]) @ weights["wide"]) @ weights["narrow"])
 
 
-def against_stock(measure, make_program, rounds=ROUNDS):
-    def lower():
-        jax.jit(make_program()).lower(np.ones(4, "float32"), np.ones((), "float32"))
+def lower_step(wrap, place):
+    """A training step with data and tensor parallelism. Its gradient is `place`d around or inside, or unsharded."""
+    shapes = {"gains": (2, 32), "qkv": (32, 96), "out": (32, 32), "wide": (32, 64), "narrow": (64, 32)}
+    specs = {"gains": P(), "qkv": P(None, "m"), "out": P("m"), "wide": P(None, "m"), "narrow": P("m")}
+    is_sharded, mesh = place != "unsharded", Mesh(np.reshape(jax.devices(), (2, 2)), ("d", "m"))
+
+    def loss(layers, x):
+        layer = wrap(lambda weights, x: block(weights, x, lambda y: lax.psum(y, "m") if is_sharded else y))
+        error = (functools.reduce(lambda x, weights: layer(weights, x), layers, x) ** 2).mean()
+        return lax.pmean(error, "d") if is_sharded else error
+
+    def descend(loss):
+        return lambda layers, x: jax.tree_util.tree_map(lambda w, g: w - 0.1 * g, layers, jax.grad(loss)(layers, x))
+
+    sharded = functools.partial(jaxshim.shard_map, mesh=mesh, in_specs=([specs] * LAYERS, P("d")))
+    if place == "inside":
+        step = sharded(descend(loss), out_specs=[specs] * LAYERS)
+    else:
+        step = descend(sharded(loss, out_specs=P()) if is_sharded else loss)
+    abstract = lambda shape: jax.ShapeDtypeStruct(shape, "float32")
+    jax.jit(step).lower([{name: abstract(shape) for name, shape in shapes.items()}] * LAYERS, abstract((4, 8, 32)))
+
+
+def against_stock(measure, *options, rounds):
+    lower = functools.partial(lower_step, *options)
 
     def patched():
         jax.clear_caches()
@@ -171,18 +181,23 @@ def against_stock(measure, make_program, rounds=ROUNDS):
     return ratio(patched, stock, rounds)
 
 
-def tracing_and_lowering():
-    cpu_time = lambda function: seconds(function, clock=time.process_time)
-    gradient = lambda f: jax.grad(lambda x, w: f(x, w).sum())
-    # This comes first, since later bodies are searched for gradients only once some body has taken one.
-    yield "a model's gradient in the body, ÷ stock", against_stock(cpu_time, lambda: mapped(gradient(model)))
-    yield "a model's gradient inside shard_map, ÷ stock", against_stock(cpu_time, lambda: gradient(mapped(model)))
-    yield "a model's gradient outside, ÷ stock", against_stock(cpu_time, lambda: gradient(model))
-    for count, rounds in ((1000, ROUNDS), (10000, ROUNDS // 3 + 1)):
-        inside = lambda count=count: mapped(chain(count))
-        yield f"{count} equations inside, ÷ stock", against_stock(cpu_time, inside, rounds)
-        yield f"{count} equations outside, ÷ stock", against_stock(cpu_time, lambda n=count: chain(n), rounds)
-        yield f"{count} equations inside, peak memory ÷ stock", against_stock(peak_bytes, inside, 1)
+def cpu_time(function):
+    return seconds(function, clock=time.process_time)
+
+
+def without_shard_map():
+    """This must come before the process's first shard_map."""
+    yield "the transformer, ÷ stock", against_stock(cpu_time, lambda f: f, "unsharded", rounds=ROUNDS // 2)
+
+
+def transformer():
+    # Before JAX 0.6, a gradient of a loss that ends in pmean is refused inside the body.
+    for place in ("around", "inside")[: 1 + (jax.__version_info__ >= (0, 6))]:
+        for name, wrap in (("plain", lambda f: f), ("jitted", jax.jit), ("checkpointed", jax.checkpoint)):
+            label = f"{name} layers, gradient {place}"
+            yield f"{label}, ÷ stock", against_stock(cpu_time, wrap, place, rounds=ROUNDS // 6)
+            if name == "checkpointed":
+                yield f"{label}, peak memory ÷ stock", against_stock(peak_bytes, wrap, place, rounds=1)
 
 
 def importing():
@@ -234,7 +249,7 @@ def uneven_batch():
 
 if __name__ == "__main__":
     print(f"JAX {jax.__version__}, {os.cpu_count()} cores")
-    for benchmark in (gradients, hard_loops, tracing_and_lowering, importing, uneven_overheads, uneven_batch):
+    for benchmark in (without_shard_map, gradients, transformer, hard_loops, importing, uneven_overheads, uneven_batch):
         if not sys.argv[1:] or any(part.lower() in benchmark.__name__ for part in sys.argv[1:]):
             for label, figure in benchmark():
                 print(f"{figure:8.2f}  {benchmark.__name__}: {label}", flush=True)

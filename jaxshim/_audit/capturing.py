@@ -70,12 +70,13 @@ class Sample:
         positions = {id(x): n for n, x in enumerate(self._originals)}
         further = jaxpr.in_avals[len(operands) :]
 
-        @jax.jit
         def evaluate(arrays: list[Value], more: list[Value]) -> list[Value]:
             arrays = [jax.random.wrap_key_data(x, impl=kind) if kind else x for x, kind in zip(arrays, self._key_kinds)]
             values = [arrays[positions[id(x)]] if id(x) in positions else x for x in inputs]
             results = jx.eval_jaxpr(opened(jaxpr), values[:count], *values[count:], *more)
             return [jax.random.key_data(x) if _is_key(type_of(x)) else x for x in results]
+
+        jitted = jax.jit(evaluate)
 
         def run(*more: Any, changed: Sequence[tuple[Value, Any]] = ()) -> list[Any]:
             assert self._arrays is not None
@@ -84,7 +85,7 @@ class Sample:
                 arrays[positions[id(value)]] = array
             with self._as_it_was():
                 placed = list(map(self._placed, arrays, self._avals)), list(map(self._placed, more, further))
-                return jax.device_get(jax.block_until_ready(evaluate(*jax.block_until_ready(placed))))
+                return jax.device_get(jax.block_until_ready(jitted(*jax.block_until_ready(placed))))
 
         return run
 

@@ -63,7 +63,8 @@ class _Origins(Flow):
 
 def false_claims(replica: Replica, variance: Variance, axes: Sequence[Hashable], call_line: str) -> list[FalseClaim]:
     """Those along `axes`. Results that share an origin have one cause."""
-    top, bits = variance.top, collections.defaultdict[str, int](lambda: 1 << len(bits))
+    top = variance.top
+    bits: dict[str, int] = collections.defaultdict(lambda: 1 << len(bits))
     arguments = [("", "")] * (len(top.inputs) - len(replica.arguments)) + replica.arguments
     groups: list[tuple[int, list[tuple[int, Hashable]]]] = []
     claims = replica.claims()

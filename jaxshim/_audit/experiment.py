@@ -144,8 +144,8 @@ class Experiment:
             ratio = numbers.slope_ratio(
                 functools.partial(loss, value), self._sample.array(value), gradient, self._epsilon
             )
-            if fitting := [each for each in factors if ratio and numbers.is_near(ratio, each.value, self._epsilon)]:
-                wrong[tuple(fitting), self._cure(n, fitting[0])].append(name)
+            if fitting := tuple(x for x in factors if ratio and numbers.is_near(ratio, x.value, self._epsilon)):
+                wrong[fitting, self._cure(n, fitting[0])].append(name)
         for (fitting, cure), names in wrong.items():
             axes = " or ".join(" × ".join(map(repr, each.axes)) for each in fitting)
             yield Finding(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxshim._audit.report import Finding, Place
@@ -29,7 +29,7 @@ class Site:
         # The names that a function uses tell two lambdas on one line apart.
         self.identity = repr((self.file, self.line, [(_describe(each), each.__code__.co_names) for each in outside]))
 
-    def settings(self) -> Hashable:
+    def settings(self) -> tuple[object, ...]:
         """What the body's wrappers and closures hold, which may make it another program from call to call."""
         values = [value for part in self._parts for value in _held(part) if not callable(value)]
         return tuple(value if isinstance(value, (bool, int, str)) else type(value) for value in values)

@@ -127,9 +127,9 @@ class Trial:
 
     def findings(self, run: bool) -> list[Finding]:
         experiment: Experiment | str = self._obstacle or "no call of it ran"
-        if run and self._sample and self.can_run:
+        if run and (sample := self._sample) and self.can_run:
             traces = _traced(self._values), _traced(self._gradients), self._rows or None
-            experiment = attempt(lambda: Experiment(self._replica, self._sample, self._chosen, *traces))
+            experiment = attempt(lambda: Experiment(self._replica, sample, self._chosen, *traces))
         measured = experiment if isinstance(experiment, Experiment) else None
         found = [each.finding(self._replica, measured and measured.rows) for each in self._claims]
         found += [*self.hangs, *self._refusals(), *(measured.findings() if measured else ())]
@@ -172,8 +172,10 @@ class Trial:
             what = hazards.changeable(as_it_is, on)
             return [_unknown(f"Whether the check changes {what}", str(reason))] if what else []
         single = frozenset(axis for axis, size in self._replica.sizes.items() if size == 1)
-        what = single and hazards.changeable_along(single, on, _traced(self._gradients).get(True))
-        what = what or single and not experiment.is_linear and "a backward rule that is not linear"
+        if not single:
+            return []
+        what = hazards.changeable_along(single, on, _traced(self._gradients).get(True))
+        what = what or (None if experiment.is_linear else "a backward rule that is not linear")
         reason = f"the axes {sorted(single, key=str)} have size 1. Audit it on more devices"
         return [_unknown(f"Whether the check changes {what}", reason)] if what else []
 

@@ -75,7 +75,8 @@ class Dormant:
                 if self._is_awake:
                     return undo
                 undo()
-                self._waiting[later := contextlib.ExitStack()] = edits
+                later = contextlib.ExitStack()
+                self._waiting[later] = edits
                 later.callback(self._waiting.pop, later)
                 return later.close
 

@@ -63,7 +63,7 @@ def _bind_call(bind: Callable[..., Any], call: Call, args: Any, params: Params) 
         first, operands, (call.flat_function,) = [], args, params["subfuns"]
         params = {**params, "subfuns": (functools.partial(review, *params["subfuns"]),)}
     else:
-        first, operands = [args[0] if params.get("rewrite") else transformed(args[0], review)], args[1:]
+        first, operands = [args[0] if calls.is_rewritten(params) else transformed(args[0], review)], args[1:]
         call.flat_function = call.flat_function or args[0]
 
     def plainly(*operands: Value) -> list[Value]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Union
 
 from jaxshim._jax.jaxprs import NO_AXES, Axes, Params, as_axes, union
-from jaxshim._jax.releases import is_at_least, jax, lazy
+from jaxshim._jax.releases import has_vma, is_at_least, jax, lazy
 
 if TYPE_CHECKING:
     from jax.sharding import PartitionSpec
@@ -42,12 +42,21 @@ def shard_map(f: Any, mesh: Any, in_specs: Any, out_specs: Any, axes: Axes, chec
 def manual_sizes(params: Params) -> dict[Hashable, int]:
     """The axes that this very call makes manual, in the mesh's order."""
     mesh = params["mesh"]
-    axes = params.get("newly_manual_axes") or params.get("manual_axes") or set(mesh.axis_names) - params["auto"]
+    axes = (
+        set(mesh.axis_names) - params["auto"]
+        if "auto" in params
+        else params.get("newly_manual_axes", params.get("manual_axes"))
+    )
     return {name: size for name, size in mesh.shape.items() if name in axes - set(getattr(mesh, "manual_axes", ()))}
 
 
 def is_checked(params: Params) -> bool:
     return params["check_vma" if "check_vma" in params else "check_rep"]
+
+
+def is_rewritten(params: Params) -> bool:
+    """Whether `check_rep` has rewritten the body. JAX 0.6.0 still says so, but no longer does it."""
+    return not has_vma() and params["rewrite"]
 
 
 def specs(params: Params, side: str) -> list[Spec]:

@@ -190,7 +190,7 @@ class Recording:
 def _given(value: Value) -> Value:
     """A constant that a linear equation reads is wrapped in a tracer of its own."""
     recipe = getattr(lowest(value), "recipe", None) if isinstance(lowest(value), jx.JaxprTracer) else None
-    return recipe.val if hasattr(recipe, "val") else value
+    return getattr(recipe, "val", value)
 
 
 def _recipes(outputs: Sequence[Value], inputs: set[int]) -> list[Any]:

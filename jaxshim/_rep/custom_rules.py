@@ -79,7 +79,7 @@ def types_in(mesh: Mesh, jaxpr: Jaxpr, inputs: Sequence[Axes]) -> Iterator[tuple
             for eqn in (eqn for eqn in frame.eqns if eqn.primitive is jx.custom_vjp_call_p):
                 atoms = eqn.invars[eqn.params["num_consts"] :], eqn.outvars
                 types = [[variance.axes(frame, atom, _rules.variance.Sense.TYPED) for atom in each] for each in atoms]
-                yield id(eqn.params["bwd"]), _rules.backward.Forward(None, *types)
+                yield id(eqn.params["bwd"]), _rules.backward.Forward(None, types[0], types[1])
 
 
 def binding(primitive: Primitive, symbolic_zeros: bool) -> Any:

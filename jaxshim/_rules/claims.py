@@ -50,9 +50,12 @@ def safe_to_transpose(jaxpr: Jaxpr, is_linear: Sequence[bool], sizes: Mapping[Ha
         top = LinearValues(frozenset(sizes)).of(jaxpr, is_linear)
         # With `check_rep` no type tells, but an input that is replicated gets a pvary before it counts.
         inputs = [top.read(v) and (axis in vma.varying(v.aval) or not has_vma()) for v in top.inputs]
-        differing = Reach(stops=lambda _, eqn, axis=axis: _equalizes(eqn, axis), floats_only=True).run_over(top, inputs)
-        jaxpr = _Region(axis, sizes, differing).rewritten()
+        jaxpr = _Region(axis, sizes, _differing(top, inputs, axis)).rewritten()
     return jaxpr
+
+
+def _differing(top: Frame, inputs: Sequence[int], axis: Hashable) -> Frame:
+    return Reach(stops=lambda _, eqn: _equalizes(eqn, axis), floats_only=True).run_over(top, inputs)
 
 
 def _equalizes(eqn: JaxprEqn, axis: Hashable) -> bool:

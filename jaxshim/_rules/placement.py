@@ -226,7 +226,9 @@ class _Problem:
         needs: list[Node] = []
         tied: list[Node] = []
         position = self._positions(frame).get(id(variable)) if frame in self._callers else None
-        for outer, eqn, holder, held in self._callers[frame] if position is not None else ():
+        if position is None:
+            return _Choice(False)
+        for outer, eqn, holder, held in self._callers[frame]:
             operand = held.operands[position]
             needs.append((outer, eqn.invars[operand]))
             tied += [(each, each.inputs[position]) for each in outer.inner[id(eqn)][1] if each is not frame]

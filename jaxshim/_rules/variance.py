@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from jaxshim._jax import calls, vma
 from jaxshim._jax.holders import Held, Holder, Kind
 from jaxshim._jax.jaxprs import NO_AXES, Axes, opened, union
-from jaxshim._jax.marks import marks_on
+from jaxshim._jax.marks import Mark, marks_on
 from jaxshim._jax.names import jx
 from jaxshim._jax.origins import OWN, name_of
 from jaxshim._jax.releases import has_vma
@@ -69,7 +69,8 @@ class Surroundings(NamedTuple):
 
     is_typed: bool
     predicates: int = 0
-    gradients: tuple[Gradient | InRule, ...] = ()
+    gradients: tuple[Mark, ...] = ()
+    """Each is a Gradient or an InRule."""
     only_decided: Axes = NO_AXES
     """Along these, some value that was made before varies only through a predicate."""
 

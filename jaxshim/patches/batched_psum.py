@@ -1,4 +1,7 @@
-"""psum under vmap, whose batching rule passes on a parameter that the checked psum no longer has."""
+"""psum under vmap, whose batching rule passes on a parameter that the checked psum no longer has.
+
+See https://github.com/jax-ml/jax/issues/34249.
+"""
 
 from __future__ import annotations
 

@@ -30,7 +30,7 @@ names = Names(eval_context="core:eval_context", use_abstract_mesh="mesh:use_abst
 
 
 @functools.cache
-def cell_class() -> type:
+def cell_class() -> type[Any]:
     class Cell(jx.Tracer):  # type: ignore[misc, name-defined]
         aval = None
 
@@ -111,6 +111,7 @@ PATCH = Patch(
     summary="a body that makes or closes over a ref, outside jit (with the check off too)",
     symptom='"Eager shard_map cannot return a `jax.Ref`", or NotImplementedError, for a call that runs under jit',
     requires={"jax": Releases("0.7.1")},
+    needs=("ref-axes",),
     edits=edits,
     probe=probe,
     fails_with="NotImplementedError|AssertionError|ValueError|TypeError",

@@ -79,7 +79,7 @@ def edits() -> list[Edit]:
 
 
 def probe() -> None:
-    centred = mapped(jax.vmap(lambda x: x - lax.pmean(x, ("batch", "i")), axis_name="batch"))
+    centred = mapped(jax.vmap(lambda x: x - lax.pmean(lax.pmean(x, "batch"), ("batch", "i")), axis_name="batch"))
     rows = data().repeat(2) * ([1, 2] * 4)
     expect(jax.jit(centred)(rows), rows - rows.mean())
 
@@ -92,5 +92,5 @@ PATCH = Patch(
     needs=("grouped-reductions", "partly-varying"),
     edits=edits,
     probe=probe,
-    fails_with="AssertionError|ValueError|NotImplementedError|NameError",
+    fails_with="AssertionError|ValueError|NotImplementedError|NameError|KeyError",
 )

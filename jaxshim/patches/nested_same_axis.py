@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from jaxshim._api import shard_map
 from jaxshim._engine.edits import entry
 from jaxshim._engine.patch import Patch, Releases
 from jaxshim._hooks.calls import CALL_RULES, Run, every_call
@@ -10,8 +11,8 @@ from jaxshim._jax.calls import Call
 from jaxshim._jax.jaxprs import NO_AXES, Axes, Value, union
 from jaxshim._jax.lines import current_line
 from jaxshim._jax.modes import BODY
-from jaxshim._jax.releases import jax
-from jaxshim._probing import data, mapped
+from jaxshim._jax.releases import is_at_least, jax
+from jaxshim._probing import data, mapped, mesh_of, spec
 from jaxshim._rules.refusals import refusal
 
 
@@ -37,9 +38,15 @@ def refuse(axes: Axes) -> None:
 
 
 def probe() -> None:
-    """It only traces, since the compiler would end the process."""
+    """It does not compile, which would end the process."""
+
+    def inner(x: Value) -> Value:
+        mesh = jax.sharding.get_abstract_mesh() if is_at_least("0.6") else mesh_of(i=4)
+        return shard_map(abs, mesh=mesh, in_specs=spec("i"), out_specs=spec("i"), check_vma=False)(x)
+
+    outer = mapped(inner, check=False)
     try:
-        jax.make_jaxpr(mapped(mapped(abs, check=False), check=False))(data().repeat(4))
+        (jax.jit(outer).lower if is_at_least("0.9.2") else jax.make_jaxpr(outer))(data().repeat(4))
     except ValueError:
         return
     raise AssertionError("a map along the same axis was accepted")

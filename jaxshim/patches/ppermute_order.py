@@ -20,10 +20,9 @@ from jaxshim._probing import data, expect, mesh_of, spec
 def lower(wrapped: Callable[..., Any], context: Any, *args: Any, axis_name: Any, perm: Sequence[Sequence[int]]) -> Any:
     mesh = getattr(context.module_context.axis_context, "mesh", None)
     ordered = in_order(as_axes(axis_name), mesh.axis_names) if mesh else ()
-    if len(ordered) > 1 and len(ordered) == len(axis_name):
-        numbers = np.arange(np.prod([mesh.shape[name] for name in ordered])).reshape(
-            [mesh.shape[name] for name in ordered]
-        )
+    if mesh and len(ordered) > 1 and len(ordered) == len(axis_name):
+        sizes = [mesh.shape[name] for name in ordered]
+        numbers = np.arange(np.prod(sizes)).reshape(sizes)
         renumbered = numbers.transpose([ordered.index(name) for name in axis_name]).ravel().tolist()
         axis_name, perm = ordered, tuple(tuple(renumbered[n % len(renumbered)] for n in pair) for pair in perm)
     return wrapped(context, *args, axis_name=axis_name, perm=perm)

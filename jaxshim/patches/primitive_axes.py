@@ -1,4 +1,7 @@
-"""Every primitive varies wherever its operands do. The rule itself is in `_vma.binding`, for the others to build on."""
+"""Every primitive varies wherever its operands do. The rule itself is in `_vma.binding`, for the others to build on.
+
+See https://github.com/jax-ml/jax/issues/28334.
+"""
 
 from __future__ import annotations
 

@@ -57,7 +57,10 @@ def probe() -> None:
         return lax.ragged_all_to_all(x, 0 * x, jnp.arange(4), ones, lax.axis_index("i") * ones, ones, axis_name="i")
 
     rows = np.arange(16, dtype="float32")
-    expect(jax.jit(mapped(transposed, check=False))(rows), rows.reshape(4, 4).T.ravel())
+    lowered = jax.jit(mapped(transposed, check=False)).lower(rows)
+    if "@ragged_all_to_all" in lowered.as_text():  # Trying to compile it can corrupt the heap.
+        raise AssertionError("XLA would be given a ragged_all_to_all")
+    expect(lowered.compile()(rows), rows.reshape(4, 4).T.ravel())
 
 
 PATCH = Patch(

@@ -81,10 +81,10 @@ def batch(wrapped: Any, prim: Primitive, fun: Any, in_tracers: Sequence[Value], 
     batched = [NO_AXES if dimension is None else as_axes(split) for dimension in dimensions]
     body = functools.partial(run_batched, tuple(split), batched, params)
     fun = functools.partial(body, fun) if is_at_least("0.9.2") else transformed(fun, body)
-    if params.get("rewrite") and not is_at_least("0.4.36"):
+    if calls.is_rewritten(params) and not is_at_least("0.4.36"):
         guard = lambda x: jx.BatchTracer(vmap, unbatched_p().bind(x.val), None) if is_shared(x) else x
         in_tracers = list(map(guard, in_tracers))
-    elif params.get("rewrite"):
+    elif calls.is_rewritten(params):
         axes = [own | more for own, more in zip(calls.input_axes(params), batched)]
         fun, _ = names.rewrite(fun, params["mesh"], rewriting.replicated(params["mesh"], axes))
     return wrapped(prim, fun, in_tracers, *args, **params)
@@ -121,7 +121,7 @@ def splitting_closures(split: tuple[Hashable, ...], params: Params, args: Sequen
     def own_rows(value: Value, dimension: int | None, size: int) -> Value:
         if dimension is None or value.shape[dimension] == size:
             return value
-        value = jx.pbroadcast(value, split) if params.get("rewrite") else value
+        value = jx.pbroadcast(value, split) if calls.is_rewritten(params) else value
         return lax.dynamic_slice_in_dim(value, lax.axis_index(split) * size, size, dimension)
 
     if is_at_least("0.4.36"):

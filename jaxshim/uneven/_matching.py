@@ -130,7 +130,7 @@ class Matches:
         for (_frame, _, callers), number in zip((model, tile), numbers):
             outer, eqn, which = callers[-1]
             holder = outer.inner[id(eqn)][0]
-            operand = holder.held[which].operands[number]
+            operand = holder.held[which].operands[number or 0]
             places.add(place := operand - holder.carry.start)
             carried = [eqn.outvars[place]] if operand in holder.carry else []
             sources.append([Spot(outer, atom, callers[:-1]) for atom in (eqn.invars[operand], *carried)])
@@ -167,8 +167,9 @@ class Matches:
     def _fits(self, length: int, model: object, tile: object) -> bool:
         """Whether the numbers in a parameter are the model's, with the tile's rows for its own."""
         if isinstance(model, (tuple, list)):
-            is_as_long = isinstance(tile, (tuple, list)) and len(model) == len(tile)
-            return is_as_long and all(self._fits(length, a, b) for a, b in zip(model, tile))  # type: ignore[arg-type]
+            theirs = tile if isinstance(tile, (tuple, list)) else None
+            is_as_long = theirs is not None and len(model) == len(theirs)
+            return is_as_long and all(self._fits(length, a, b) for a, b in zip(model, theirs or ()))
         if isinstance(model, (int, np.integer)):
             return tile == (model // self._rows * length if model % self._rows == 0 else model)
         return model == tile if isinstance(model, (str, float)) else True

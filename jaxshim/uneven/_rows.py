@@ -48,7 +48,7 @@ class RowDimensions:
 
     def keeps_indexed_rows(self, eqn: JaxprEqn, is_position: Callable[[int], bool]) -> bool:
         """The same for a gather or scatter. `is_position` tells whether a column of the indices counts the rows."""
-        operand, indices, numbers = *eqn.invars[:2], eqn.params["dimension_numbers"]
+        operand, indices, numbers = eqn.invars[0], eqn.invars[1], eqn.params["dimension_numbers"]
         is_gather = name_of(eqn.primitive) == "gather"
         picked = eqn.outvars[0] if is_gather else eqn.invars[2]
         if not self.of(operand):

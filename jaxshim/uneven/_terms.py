@@ -130,7 +130,9 @@ class Terms(Flow):
             return SHARED if np.any(value) else 0
         rounding = 4 * float(jnp.finfo(atom.aval.dtype).eps) if is_differentiable(atom.aval) else 1e-12
         for power in _POWERS if not np.ndim(value) and not any(np.ndim(each) for _, each in tiles) else ():
-            scaled = [(complex(each), complex(value) * (length / self._rows) ** power) for length, each in tiles]
+            scaled = [
+                (complex(each), complex(np.asarray(value)) * (length / self._rows) ** power) for length, each in tiles
+            ]
             if all(abs(got - want) <= rounding * abs(want) < math.inf for got, want in scaled):
                 return term(Form.SHARED, power)
         return CUT

@@ -101,7 +101,9 @@ class Watch:
         if not params["tiled"] or params["axis_index_groups"] or not self._is_at_top():
             return bind(x, **params)
         dimension, names = params["all_gather_dimension"], params["axis_name"]
-        width, sizes = {n: rest for n, *rest in self._corrections.gathered}.get(len(self.gathers), (0, None))
+        width, sizes = {n: (width, sizes) for n, width, sizes in self._corrections.gathered}.get(
+            len(self.gathers), (0, None)
+        )
         self.gathers.append(Gather(names if isinstance(names, tuple) else (names,), x.shape[dimension]))
         with setting(WATCH, None):  # Transformations bind it again.
             if sizes is None:
