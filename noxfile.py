@@ -68,6 +68,8 @@ def lint(session):
 @nox.session
 @on_each(os.environ.get("JAX_RELEASES", "").replace(",", " ").split() or RELEASES)
 def tests(session, release):
+    if release == RELEASES[0]:  # as wrapt's py3-none-any wheel gives it
+        session.env["WRAPT_DISABLE_EXTENSIONS"] = "1"
     run_tests(session, pins(release), "-n", "auto")
 
 

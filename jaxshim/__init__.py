@@ -6,7 +6,7 @@ import typing as _typing
 
 from jaxshim._engine import copies as _copies
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "PatchError",
     "PatchWarning",

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from jaxshim import _rules
 from jaxshim._jax.jaxprs import NO_AXES, Axes, Params, equations, union
 from jaxshim._jax.lines import current_line
 from jaxshim._jax.marks import Flag, current_marks
 from jaxshim._jax.origins import name_of
+from jaxshim._rules.contents import contents
 from jaxshim._rules.control_flow import Check, Types, Typing, fixed_point
 from jaxshim._rules.primitives import SUMS
 from jaxshim._rules.refusals import for_this_check, refusal
@@ -46,7 +48,22 @@ def unknown_axes(check: Check, operands: Types, params: Params) -> tuple[Types, 
     # An operator with a psum was transposed for one problem that the devices share.
     is_split = _sums(matvec[0], union(new - old for new, old in zip(unknown, given)))
     is_closed = vecmat[0] is None or fixed_point(check, *vecmat, unknown) == unknown
-    return unknown, is_closed and not is_split
+    return unknown, is_closed and not is_split and not _iterates_on_shares(check, matvec, unknown, params)
+
+
+def _iterates_on_shares(check: Check, matvec: tuple[Jaxpr, Types], unknown: Types, params: Params) -> bool:
+    """An operator that ends in an all_gather is the same everywhere, but its transpose gives each device a share.
+
+    An iterative solver would then stop at another step on each device, and hang.
+    """
+    (operator, constants), solver = matvec, params["jaxprs"].transpose_solve
+    names = contents(solver).names if solver else set()
+    if not {"while", "reduce_scatter"} <= names:
+        return False
+    inputs = [*constants, *[NO_AXES] * len(unknown)]
+    variance = _rules.variance.Variance(operator, inputs, check.sizes, is_typed=False)
+    typed, real = variance.output_axes(_rules.variance.Sense.TYPED), variance.output_axes()
+    return any(a & variance.split - b for a, b in zip(typed, real))
 
 
 def type_solve(check: Check, operands: Types, params: Params) -> Typing:
@@ -70,8 +87,8 @@ def transpose(wrapped: Callable[..., Any], *args: Any, **params: Any) -> Any:
     if current_marks(Untransposable):
         raise refusal(
             for_this_check("solver-axes", "solver-rule"),
-            f"The linear solve at {current_line()} has no clear gradient: its operator sums across devices, but its "
-            "transpose or its solver differs between them. Give the solver only replicated values, and before JAX 0.6 "
-            "use a symmetric operator, such as that of the normal equations.",
+            f"The linear solve at {current_line()} has no clear gradient: its operator sums or gathers across devices, "
+            "but its transpose or its solver differs between them. End the operator with a psum, give the solver only "
+            "replicated values, and before JAX 0.6 use a symmetric operator, such as that of the normal equations.",
         )
     return wrapped(*args, **params)

@@ -14,7 +14,7 @@ from jaxshim._engine.patch import Patch, Releases
 from jaxshim._hooks.lowering import lowering_on_cpu
 from jaxshim._jax.jaxprs import Value
 from jaxshim._jax.names import Names, jx
-from jaxshim._jax.releases import has_vma, jax, jnp, lax, np
+from jaxshim._jax.releases import has_vma, is_at_least, jax, jnp, lax, np
 from jaxshim._probing import expect, mapped
 
 names = Names(ragged_p="lax.parallel:ragged_all_to_all_p")
@@ -52,6 +52,9 @@ def edits() -> list[Edit]:
 
 
 def probe() -> None:
+    if not is_at_least("0.5.1"):
+        raise NotImplementedError("ragged_all_to_all has another signature, or is not there")
+
     def transposed(x: Value) -> Value:
         ones = jnp.ones(4, "int32")
         return lax.ragged_all_to_all(x, 0 * x, jnp.arange(4), ones, lax.axis_index("i") * ones, ones, axis_name="i")
