@@ -54,6 +54,7 @@ class Experiment:
         told = self._gradients.get(replica.is_checked, [self._results.get(replica.is_checked, [])])[0]
         self.is_vacuous = not numbers.tells_something(told) and (sample.blanks > 0 or not numbers.are_finite(told))
         """Whether agreeing says nothing."""
+        self._is_cured = False
         self._found = [*self._wrong_gradients(), *self._changes()]
 
     def findings(self) -> list[Finding]:
@@ -102,6 +103,8 @@ class Experiment:
         return Finding(CHANGES, f"With the check on, {headline}:{lines}\n{self._advice()}")
 
     def _advice(self) -> str:
+        if self._is_cured:
+            return "That is the cure of the wrong gradient above. Take out any scaling that has made up for it."
         on, advice = self._traces[True], []
         if inner := sorted({line_of(each.source) for each in contents(on.jaxpr).marked(Gradient)}):
             advice.append(
@@ -174,4 +177,5 @@ class Experiment:
             return "Turning the check on does not cure it."
         off, on = (self._gradients[check][0][position] for check in (False, True))
         is_cured = not numbers.differences([(off / factor.value).astype(off.dtype)], [on], self._epsilon)
+        self._is_cured |= is_cured
         return f"Turning the check on {'cures' if is_cured else 'does not cure'} it."

@@ -105,6 +105,17 @@ def takes_a_gradient(traced: Traced) -> bool:
     return bool(contents(traced.jaxpr).marked(Gradient))
 
 
+def is_a_step(traced: Traced) -> bool:
+    """Whether it takes a gradient of its own, and not only as part of a solver or of a function with a rule."""
+    if not takes_a_gradient(traced):
+        return False
+    leaves = _walk(variance_of(traced.call).top, (), set())
+    return any(
+        gradients_at(frame, eqn) and not any(has_rule(holder) for _, holder, _ in callers)
+        for frame, eqn, callers in leaves
+    )
+
+
 def reaching_rules(variance: Variance) -> list[bool]:
     """For each input of the body, whether its gradient can pass through a rule."""
     top = Reach(floats_only=True).run_over(variance.top, [1 << n for n in range(len(variance.top.inputs))])

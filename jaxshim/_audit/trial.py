@@ -88,7 +88,7 @@ class Trial:
         floats = {name: x for name, x in inputs.items() if is_differentiable(type_of(x))}
         floats = dict({id(x): (name, x) for name, x in reversed(floats.items())}.values())
         seen = {name: x for name, x in floats.items() if is_differentiated(x)}
-        is_a_step = any(map(hazards.takes_a_gradient, traces)) and not seen
+        is_a_step = any(map(hazards.is_a_step, traces)) and not seen
         has_rules = any(map(hazards.has_rule, equations(traces[0].jaxpr)))
         if is_a_step or not has_rules and (self.is_checked or self.site.is_pmap):
             return

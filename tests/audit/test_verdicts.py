@@ -104,6 +104,17 @@ def test_clipping_shows_though_the_first_cotangent_is_too_small_to_clip():
     assert kinds(over_i(lambda x, w: 0.1 * x * clip(w), P("i"))) == {"changes-with-check"}
 
 
+def test_a_truncated_solver_changes_though_its_gradient_is_taken_out_of_sight():
+    matrix = np.diag([1.0, 4, 9]) + 0.5
+    solve = lambda x, w: x * jax.scipy.sparse.linalg.bicgstab(lambda v: matrix @ v, w, maxiter=1)[0]
+    assert kinds(jax.jit(over_i(solve, P("i")))) == {"changes-with-check"}
+
+
+def test_an_uneven_call_keeps_its_value():
+    rows = jaxshim.uneven.shard_map(lambda v: lax.pmean(v.mean(), "i"), mesh=LINE, in_specs=P("i"), out_specs=P())
+    assert kinds(lambda x, w: assert_close(jax.jit(rows)(w), W.mean())) == set()
+
+
 def test_a_first_call_on_zeros_does_not_decide():
     step = jax.jit(over_i(megatron))
     assert "wrong-gradient" in kinds(lambda x, w: (step(0 * x, 0 * w), step(x, w)))
