@@ -208,7 +208,7 @@ def _wrapped(function: Any, wrapper: Wrapper, switch: Switch, target: str | None
         # Called through its class, a method would come as a proxy with no `__self__`. And before
         # wrapt 1.17, one that was bound already comes with an instance too.
         is_ready = instance is None or wrapped is function
-        return wrapper(wrapped if is_ready else function.__get__(instance), *args, **kwargs)
+        return wrapper(wrapped if is_ready else function.__get__(instance, type(instance)), *args, **kwargs)
 
     layer = _Layer(function, call, enabled=switch)  # type: ignore[arg-type]
     layer._self_target = target
