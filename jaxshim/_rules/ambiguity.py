@@ -111,9 +111,9 @@ def _only_decided(variance: Variance, gradient: Gradient, notes: Sequence[_Noted
     """The axes along which stock JAX would sum a gradient, since it overlooks why an argument varies."""
     found = NO_AXES
     for frame, arguments, outputs in notes or [_Noted(variance.top, [None], [None])]:
-        if any(atom is None for atom in arguments):  # It may be any float.
-            frames = variance.top.frames()
-            facts = {f.read(v) for f in frames for eqn in f.eqns for v in eqn.outvars if is_differentiable(v.aval)}
+        if any(atom is None for atom in arguments):  # It may be any float that the gradient did not make itself.
+            eqns = [(f, eqn) for f in variance.top.frames() for eqn in f.eqns if gradient not in gradients_at(f, eqn)]
+            facts = {f.read(v) for f, eqn in eqns for v in eqn.outvars if is_differentiable(v.aval)}
         else:
             facts = set(map(frame.read, arguments))
         axes = union(map(variance.only_decided, facts))

@@ -94,6 +94,14 @@ def test_ambiguous_gradients(message, call):
     refused(message, mapped(call(GRADIENTS[message])))
 
 
+def test_a_saved_pullback_around_a_rule_with_a_branch_is_not_ambiguous():
+    chosen = lambda x, w: lax.cond(x[0] > 0, jnp.sin, jnp.cos, w)
+    inner = rule(chosen, lambda saved, g: jax.vjp(chosen, *saved)[1](g))
+    outer = jax.custom_vjp(inner)
+    outer.defvjp(lambda *args: jax.vjp(inner, *args), lambda pullback, g: pullback(g))
+    assert_right(lambda x, y, w: outer(x, w), "grad", plain=lambda x, y, w: chosen(x, w))
+
+
 def test_the_fixes_for_an_ambiguous_gradient():
     assert_right(lambda x, y, w: slope_in_w(x, spread(w)))
     assert_right(lambda x, y, w: lax.pmean(slope_in_w(x, spread(w)), AXES), varies=(), collectives=True)
