@@ -41,6 +41,8 @@ AS_WRITTEN: ContextVar[bool] = ContextVar("as_written", default=False)
 
 FORWARD: ContextVar[Forward | None] = ContextVar("forward", default=None)
 """What is being learnt of a call with a backward rule, while JAX differentiates it."""
+IN_RULE: ContextVar[bool] = ContextVar("in_rule", default=False)
+"""Whether a backward rule is running. Its mark is out of sight while the rule traces an inner jaxpr."""
 OWN_AXES: ContextVar[Axes] = ContextVar("own_axes", default=frozenset())
 """Along these, the cotangents of the running backward pass vary though their primals do not."""
 BRANCH_RULES: ContextVar[Mapping[int, Forward]] = ContextVar("branch_rules", default={})  # noqa: B039

@@ -20,6 +20,7 @@ from jaxshim._jax import vma
 from jaxshim._jax.jaxprs import NO_AXES, Axes, Environment, Value, evaluate, is_differentiable, opened, union, within
 from jaxshim._jax.lines import line_of
 from jaxshim._jax.marks import Mark, marking, marks_on
+from jaxshim._jax.modes import IN_RULE
 from jaxshim._jax.names import jx
 from jaxshim._jax.notes import groups_of
 from jaxshim._jax.origins import name_of
@@ -40,6 +41,7 @@ class _NewPoint(NamedTuple):
     arguments: Sequence[Value]
     outputs: Sequence[Value]
     gained: Axes
+    gained_by_arguments: Axes
 
 
 def call_as_written(jaxpr: Jaxpr, *args: Value) -> list[Value]:
@@ -71,7 +73,9 @@ class _Evaluator:
             arguments, outputs = groups_of(eqn, operands)
             self._points.pop(subject, None)
             if all(value is not None for value in (*arguments, *outputs)):
-                self._points[subject] = _NewPoint(arguments, outputs, _gained(eqn.invars, operands))
+                self._points[subject] = _NewPoint(
+                    arguments, outputs, _gained(eqn.invars, operands), _gained(eqn.invars, arguments)
+                )
         held = contents_of([eqn])
         gradients = held.marked(Gradient)
         if all(gradient.point in held.noted for gradient in gradients):  # Each is dealt with where its point is.
@@ -93,6 +97,9 @@ class _Evaluator:
             if stems_from(each, Transposed) or not stems_from(each, Sum) and primitives.exchange_axes(each, gained):
                 for axis in primitives.named_axes(each.primitive, each.params, gained):
                     _refuse(gradient, axis)
+        if IN_RULE.get():
+            # The loss varied already, so its sums stand. What now varies is a share, which the rule's plan sums.
+            gained -= gradient.loss - (point.gained_by_arguments if point else NO_AXES)
         for axis in gained & gradient.replicated:
             if point is None or not all(axis in vma.axes_of(argument) for argument in point.arguments):
                 _refuse(gradient, axis)

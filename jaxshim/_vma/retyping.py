@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from jaxshim._jax import vma
 from jaxshim._jax.jaxprs import Axes, Params, Value, cached_per_jaxpr, call, like, opened, trace
 from jaxshim._jax.marks import marking
-from jaxshim._jax.modes import AS_WRITTEN, RETYPING, setting
+from jaxshim._jax.modes import AS_WRITTEN, IN_RULE, RETYPING, setting
 from jaxshim._jax.names import jx
 from jaxshim._jax.vma import axes_of, input_axes, result_axes
 from jaxshim._rules.contents import contents
@@ -39,7 +39,7 @@ class Vma:
     def retype(self, jaxpr: Jaxpr, inputs: Types, results: Types = ()) -> Jaxpr:
         """The jaxpr whose inputs and results vary along at least these axes."""
         if any(wanted - axes for wanted, axes in zip(inputs, input_axes(jaxpr))):
-            jaxpr = _retraced(jaxpr, inputs, result_axes(jaxpr), AS_WRITTEN.get())
+            jaxpr = _retraced(jaxpr, inputs, result_axes(jaxpr), AS_WRITTEN.get(), IN_RULE.get())
         if any(wanted - axes for wanted, axes in zip(results, result_axes(jaxpr))):
             jaxpr = _with_results(jaxpr, results)
         return jaxpr
@@ -49,7 +49,9 @@ VMA = Vma()
 
 
 @cached_per_jaxpr
-def _retraced(jaxpr: Jaxpr, inputs: Types, results: Types, as_written: bool) -> Jaxpr:
+def _retraced(jaxpr: Jaxpr, inputs: Types, results: Types, as_written: bool, _in_rule: bool) -> Jaxpr:
+    """The modes are arguments so that the cache tells them apart."""
+
     def evaluate(*args: Value) -> list[Value]:
         has_gradient = as_written and contents(jaxpr).marked(Gradient)
         return add_pvary((call_as_written if has_gradient else call)(jaxpr, *args), results)

@@ -19,7 +19,7 @@ from jaxshim._jax import vma
 from jaxshim._jax.identities import as_share, from_unreduced, pinvariant
 from jaxshim._jax.jaxprs import NO_AXES, Axes, Params, Value, is_array, trace, union
 from jaxshim._jax.marks import current_marks, marking
-from jaxshim._jax.modes import AS_WRITTEN, FORWARD, OWN_AXES, setting
+from jaxshim._jax.modes import AS_WRITTEN, FORWARD, IN_RULE, OWN_AXES, setting
 from jaxshim._jax.names import jx
 from jaxshim._jax.recording import Recording
 from jaxshim._jax.releases import jax, lax
@@ -135,7 +135,7 @@ class _Transposition:
         everything = [*self._args, *self._cotangents]
         values = [everything[n] for n in self._values]
         positions = [n for n, x in enumerate(everything) if n in self._values or is_linear_input(x)]
-        with setting(FORWARD, None), marking(InRule()):
+        with setting(FORWARD, None), setting(IN_RULE, True), marking(InRule()):
             if len({axes for n in positions for axes in (self._own[n], self._actual[n])}) > 1:
                 results = self._run_traced(values)
             else:

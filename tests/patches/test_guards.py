@@ -127,6 +127,17 @@ def test_a_collective_along_the_axis_of_a_split_batch():
     refused("would mix the examples", lambda x, y, w: jax.vmap(mean, spmd_axis_name="i")(x[:, :2]))
 
 
+def test_an_adaptive_solver_whose_backward_rule_widens_its_loop():
+    diffrax = pytest.importorskip("diffrax")
+
+    def body(x, y, w):
+        term, controller = diffrax.ODETerm(lambda t, v, w: jnp.sin(v) - w * v), diffrax.PIDController(1e-4, 1e-4)
+        options = {"stepsize_controller": controller, "max_steps": 32}
+        return diffrax.diffeqsolve(term, diffrax.Bosh3(), 0.0, 1.0, 0.1, x, w, **options).ys[-1]
+
+    assert_right(body, "grad", tolerance=1e-3)
+
+
 AT_A_WIDENED_CARRY = {
     "linear_transpose": lambda x, v: jax.linear_transpose(lambda u: x * jnp.cumsum(u), v)(x)[0],
     "grad of grad": lambda x, v: jax.grad(lambda u: (jax.grad(lambda t: jnp.sin(t * x).sum())(u) ** 2).sum())(v),
