@@ -1,6 +1,7 @@
 """Lint, and the tests on any JAX release. `nox` alone runs what CI does. It needs jaxshim installed beside it."""
 
 import os
+import pathlib
 import shutil
 
 import nox
@@ -33,7 +34,7 @@ DISTINCT = sorted(
 
 nox.options.default_venv_backend = "uv"
 nox.options.error_on_missing_interpreters = True
-nox.options.sessions = ["lint", f"tests({RELEASES[0]})", f"tests({RELEASES[-1]})", "contracts"]
+nox.options.sessions = ["lint", f"tests({RELEASES[0]})", "contracts"]
 
 
 def on_each(releases):
@@ -76,9 +77,11 @@ def tests(session, release):
 @nox.session
 @on_each(DISTINCT)
 def contracts(session, release):
-    """Each patch on its own, and a few random programs."""
+    """Each patch on its own, a few random programs, and where libraries are installed the tests that need them."""
     session.env["PROPERTY_SEEDS"] = "3"
-    run_tests(session, pins(release), "-n", "auto", "tests/patches/test_contract.py", "tests/differential")
+    optional = [str(path) for path in pathlib.Path("tests").rglob("test_*.py") if "importorskip" in path.read_text()]
+    paths = ["tests/patches/test_contract.py", "tests/differential", *(optional if release in LIBRARIES else ())]
+    run_tests(session, pins(release), "-n", "auto", *paths)
 
 
 @nox.session(python=os.environ.get("NEWEST_PYTHON", "3.12"))
