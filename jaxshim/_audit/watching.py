@@ -59,7 +59,7 @@ class Watcher:
         self._record((site.identity, message), site.place(is_checked, [Finding(NOT_ANALYSED, message)]))
 
     def _on_call(self, run: Run, call: Call, *operands: Value) -> list[Value]:
-        is_jaxshims = str(getattr(call.function, "__module__", "")).startswith(("jaxshim.patches", "jaxshim._"))
+        is_jaxshims = str(getattr(call.function, "__module__", "")).startswith(("jaxshim.patches", "jaxshim._audit"))
         if is_jaxshims or IN_REPLICA.get() or WATCH.get():
             return run(*operands)
         replica = Replica(call, operands)

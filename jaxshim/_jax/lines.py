@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import traceback
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
+
+import wrapt
 
 from jaxshim._jax.names import jx
 
@@ -14,13 +17,18 @@ if TYPE_CHECKING:
 
 Line = tuple[str, int]
 
+# In pure Python, wrapt has frames of its own.
+_NOT_THE_USERS = ("<frozen", os.path.dirname(wrapt.__file__) + os.sep)
+
 
 def is_installed(file: str) -> bool:
     return "site-packages" in file or "dist-packages" in file
 
 
 def _outside_jax(lines: Iterable[Line]) -> list[Line]:
-    return [(file, number) for file, number in lines if jx.is_user_filename(file) and not file.startswith("<frozen")]
+    return [
+        (file, number) for file, number in lines if jx.is_user_filename(file) and not file.startswith(_NOT_THE_USERS)
+    ]
 
 
 def _running() -> list[Line]:

@@ -89,8 +89,8 @@ PATCH = Patch(
     summary="psum, pmean and other collectives over the axis of a named vmap",
     symptom="a bare AssertionError from pmean(x, 'batch'), as in Equinox's BatchNorm",
     requires={"jax": VMA},
-    needs=("grouped-reductions", "partly-varying"),
+    needs=("grouped-reductions", "partly-varying", "batched-psum"),
     edits=edits,
     probe=probe,
-    fails_with="AssertionError|ValueError|NotImplementedError|NameError|KeyError",
+    fails_with="AssertionError|ValueError|NotImplementedError|NameError|KeyError|TypeError",
 )

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Callable
 from typing import Any
 
-from jaxshim._engine.edits import Edit
+from jaxshim._engine.edits import Edit, wrap_entry
 from jaxshim._engine.patch import Patch, Releases
 from jaxshim._hooks.lowering import lowering_on_cpu
 from jaxshim._jax.jaxprs import Value
@@ -47,8 +48,18 @@ def exchange(
         return jnp.where(is_covered, operands[sender, swap(input_offsets)[which] + depth], output)
 
 
+def transpose(wrapped: Callable[..., Any], cotangent: Value, *operands: Value, **params: Any) -> Any:
+    """JAX marks the rows that were overwritten by their starts, and goes wrong where an empty slice shares one."""
+    sent, kept, *others = wrapped(cotangent, *operands, **params)
+    if kept is not None and not isinstance(kept, jx.Zero) and kept.size:
+        starts = lax.all_to_all(operands[4], split_axis=0, concat_axis=0, tiled=True, **params)
+        kept = jnp.where(received(cotangent, starts, operands[5])[0], 0, cotangent)
+    return [sent, kept, *others]
+
+
 def edits() -> list[Edit]:
-    return [names, lowering_on_cpu(names.ragged_p, jx.lower_fun(exchange, multiple_results=False))]
+    on_cpu = lowering_on_cpu(names.ragged_p, jx.lower_fun(exchange, multiple_results=False))
+    return [names, on_cpu, *([] if is_at_least("0.12.2") else [wrap_entry(jx.transposes, names.ragged_p, transpose)])]
 
 
 def probe() -> None:
@@ -68,7 +79,7 @@ def probe() -> None:
 
 PATCH = Patch(
     name="ragged-on-cpu",
-    summary="lax.ragged_all_to_all on CPU devices (with the check off too)",
+    summary="lax.ragged_all_to_all on CPU devices, and its gradient where a slice is empty (with the check off too)",
     symptom='"HLO opcode `ragged-all-to-all` is not supported by XLA:CPU ThunkEmitter"',
     requires={"jax": Releases("0.5.1")},
     edits=edits,
