@@ -59,7 +59,8 @@ def transpose(wrapped: Callable[..., Any], cotangent: Value, *operands: Value, *
 
 def edits() -> list[Edit]:
     on_cpu = lowering_on_cpu(names.ragged_p, jx.lower_fun(exchange, multiple_results=False))
-    return [names, on_cpu, *([] if is_at_least("0.12.2") else [wrap_entry(jx.transposes, names.ragged_p, transpose)])]
+    has_wrong_transpose = is_at_least("0.5.3") and not is_at_least("0.12.2")  # Before that it has none.
+    return [names, on_cpu, *([wrap_entry(jx.transposes, names.ragged_p, transpose)] if has_wrong_transpose else [])]
 
 
 def probe() -> None:

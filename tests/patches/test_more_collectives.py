@@ -31,7 +31,7 @@ def test_named_vmap(work):
     )
 
 
-@since("0.5.1")
+@since("0.5.3")
 @pytest.mark.parametrize("seed", range(2))
 def test_ragged_all_to_all_with_empty_slices(seed):
     draw = np.random.default_rng(seed)
