@@ -142,7 +142,7 @@ class Experiment:
 
         for n, (name, value) in enumerate(self._chosen.items()):
             gradient = self._gradients[check][0][n]
-            if n in self._nonlinear or not self._reaches_a_rule(value) or not numbers.tells_something([gradient]):
+            if n in self._nonlinear or id(value) not in self._ruled or not numbers.tells_something([gradient]):
                 continue
             ratio = numbers.slope_ratio(
                 functools.partial(loss, value), self._sample.array(value), gradient, self._epsilon
@@ -157,11 +157,9 @@ class Experiment:
                 f"{axes}.\nLook at the derivative rule of the call at {self._rule_lines()}. {cure}",
             )
 
-    def _reaches_a_rule(self, value: Value) -> bool:
-        return id(value) in self._ruled
-
     @functools.cached_property
     def _ruled(self) -> set[int]:
+        """The identities of the values that reach a derivative rule."""
         traced = self._traces[self._replica.is_checked]
         jaxpr = opened(traced.jaxpr)
         given = dict(zip(map(id, [*jaxpr.constvars, *jaxpr.invars]), [*traced.jaxpr.consts, *self._replica.operands]))

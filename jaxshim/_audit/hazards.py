@@ -87,9 +87,8 @@ def rule_hangs(variance: Variance, gradient: Traced) -> list[Finding]:
 
 def has_effects(traced: Traced) -> bool:
     """Such as a second run would repeat. Debug prints are muted instead."""
-    is_lasting = lambda effect: primitives.is_outward(effect) and not primitives.is_debugging(effect)
     takes_refs = not all(is_array(atom.aval) for eqn in traced.calls() for atom in (*eqn.invars, *eqn.outvars))
-    return takes_refs or any(is_lasting(effect) for eqn in equations(traced.jaxpr) for effect in eqn.effects)
+    return takes_refs or any(primitives.is_lasting(effect) for eqn in equations(traced.jaxpr) for effect in eqn.effects)
 
 
 def has_rule(eqn: JaxprEqn) -> bool:

@@ -7,8 +7,8 @@ import collections
 import contextlib
 import json
 import os
-from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import wrapt
 
@@ -27,9 +27,6 @@ from jaxshim._jax.modes import BODY, IN_REPLICA, WATCH
 from jaxshim._jax.names import jx
 from jaxshim._jax.recording import is_staging
 from jaxshim._jax.releases import is_at_least, jax
-
-if TYPE_CHECKING:
-    from collections.abc import Sequence
 
 Key = tuple[str, Hashable]
 """The identity of a place, and what tells one program there from another."""
@@ -142,10 +139,10 @@ def audit(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         stack.callback(apply_all(watcher.edits()))
         try:
             _call(function, args, kwargs)
-        except ValueError as error:
+        except ValueError:
             is_refused = lambda place: place.check and any(each.kind != NOT_ANALYSED for each in place.findings)
             if not any(map(is_refused, records.values())):
-                raise error
+                raise
         watcher.run_trials()
     return Report.of((identity, place) for (identity, _), place in records.items())
 

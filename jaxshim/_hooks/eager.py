@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from jaxshim._engine.edits import Edit, shared, wrap
-from jaxshim._jax.jaxprs import Axes, Params, Value, is_ref
+from jaxshim._jax.jaxprs import Axes, Params, Value, holds_ref
 from jaxshim._jax.modes import EAGER_FRAME, setting
 from jaxshim._jax.names import jx, target
 from jaxshim._jax.recording import EagerFrame, Equation, Variable
@@ -33,12 +33,7 @@ def _keep(
     frame = EAGER_FRAME.get()
     # An operation on a ref is bound again by `eager-refs`, on what the ref holds.
     has_ref = primitive.ref_primitive if is_at_least("0.7") else False
-    if (
-        frame is None
-        or "abstract_eval" not in vars(primitive)
-        or has_ref
-        or any(is_ref(getattr(x, "aval", None)) for x in operands)
-    ):
+    if frame is None or "abstract_eval" not in vars(primitive) or has_ref or any(holds_ref(x) for x in operands):
         return wrapped(primitive, operands, params, *args, **kw)
     inputs = list(map(frame.atom, operands))
     avals, effects = primitive.abstract_eval(*[each.aval for each in inputs], **params)

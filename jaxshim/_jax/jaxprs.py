@@ -109,6 +109,10 @@ def is_ref(aval: AbstractValue) -> bool:
     return isinstance(aval, jx.AbstractRef)
 
 
+def holds_ref(value: Value) -> bool:
+    return is_ref(getattr(value, "aval", None))
+
+
 def is_differentiable(aval: AbstractValue) -> bool:
     return is_array(aval) and _is_inexact(aval.dtype)
 

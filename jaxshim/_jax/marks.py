@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 from typing import TYPE_CHECKING, TypeVar
 
+from jaxshim._jax.jaxprs import Axes
 from jaxshim._jax.names import jx
 
 if TYPE_CHECKING:
@@ -54,3 +55,10 @@ def marks_on(eqn: JaxprEqn, *kinds: type[MarkType]) -> list[MarkType]:
 def current_marks(*kinds: type[MarkType]) -> list[MarkType]:
     """Those of the equation that JAX is evaluating or transposing, and of the blocks around it."""
     return [each for each in jx.current_name_stack().stack if isinstance(each, kinds)]
+
+
+class Apart(Mark):
+    """On a cond whose branches are sure to be taken by different devices along these axes."""
+
+    def __init__(self, axes: Axes) -> None:
+        self.axes = axes

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from jaxshim._jax import vma
-from jaxshim._jax.jaxprs import NO_AXES, Axes, is_differentiable, is_ref, union
+from jaxshim._jax.jaxprs import NO_AXES, Axes, holds_floats, is_differentiable, is_ref, union
 from jaxshim._jax.lines import line_of
 from jaxshim._jax.marks import Mark
 from jaxshim._jax.notes import groups_of
@@ -205,7 +205,7 @@ class _Uses(BackwardFlow):
     def _reduced_through(self, frame: Frame, eqn: JaxprEqn, again: int, position: int) -> int:
         """A norm of the gradient may be reduced, and so may a loss at the updated weights. Those do not count."""
         name, operand = name_of(eqn.primitive), eqn.invars[position]
-        if not again or not is_differentiable(getattr(operand.aval, "inner_aval", operand.aval)):
+        if not again or not holds_floats(operand.aval):
             return 0
         others = [atom for n, atom in enumerate(eqn.invars) if n != position and not is_ref(atom.aval)]
         differing = [atom for atom in others if self._differs(frame, atom)]

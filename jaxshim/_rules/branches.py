@@ -19,7 +19,6 @@ from jaxshim._jax import jaxprs
 from jaxshim._jax.holders import Holder, Kind, can_take_functions, with_functions
 from jaxshim._jax.identities import close_gate_p, open_gate_p
 from jaxshim._jax.jaxprs import Axes, Environment, Value, byte_count, is_differentiable, is_variable, within
-from jaxshim._jax.marks import Mark
 from jaxshim._jax.origins import name_of
 from jaxshim._jax.releases import has_vma, lax
 from jaxshim._rules import primitives
@@ -38,13 +37,6 @@ _HARMLESS = (
     | {"custom_linear_solve", "note"}
 )
 """Moved work runs though no device may want it, so it must end, raise nothing and wait for no one."""
-
-
-class Apart(Mark):
-    """On a cond whose branches are sure to be taken by different devices along these axes."""
-
-    def __init__(self, axes: Axes) -> None:
-        self.axes = axes
 
 
 class _Input(NamedTuple):

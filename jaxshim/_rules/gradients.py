@@ -19,6 +19,7 @@ from jaxshim._jax.marks import Flag, Mark, marks_on
 from jaxshim._jax.names import jx
 from jaxshim._jax.notes import Exact, note
 from jaxshim._jax.origins import name_of
+from jaxshim._rules.primitives import SUMS
 
 if TYPE_CHECKING:
     from jax._src.core import Jaxpr, JaxprEqn
@@ -104,4 +105,4 @@ def stems_from(eqn: JaxprEqn, kind: type[Sum | Transposed]) -> bool:
 
 def is_added_sum(eqn: JaxprEqn) -> bool:
     """Whether it is a psum that would not be there with the check off."""
-    return name_of(eqn.primitive) in ("psum", "psum_invariant") and stems_from(eqn, Sum)
+    return name_of(eqn.primitive) in SUMS and stems_from(eqn, Sum)

@@ -72,7 +72,7 @@ def first_nonlinear(top: Frame) -> JaxprEqn | None:
     for frame, eqn in top.leaves():
         operands = joined(map(frame.read, eqn.invars))
         if operands & DEPENDS and not operands & NONLINEAR:
-            is_shown = any(primitives.is_outward(e) and not primitives.is_debugging(e) for e in eqn.effects)
+            is_shown = any(map(primitives.is_lasting, eqn.effects))
             if is_shown or any(frame.read(atom) & NONLINEAR for atom in (*eqn.outvars, *eqn.invars)):
                 return eqn
     return None

@@ -48,7 +48,7 @@ class Network:
             cut_off.update(pending)
             return []
         path, end = [], sink
-        while end is not source and end != source:
+        while end != source:
             path.append((before[end], end))
             end = before[end]
         return path

@@ -143,8 +143,8 @@ class _Problem:
 
     def shares_a_pvary(self, axes: Axes, before: _Problem) -> bool:
         """Whether moving these axes may have opened a way for the others."""
-        count = lambda problem: sum(bool(axes & each and each - axes) for _, each in problem._pvarys)
-        return count(self) != count(before) or len(self._pvarys) > len(before._pvarys) or count(self) > 0
+        has_shared = lambda problem: any(axes & each and each - axes for _, each in problem._pvarys)
+        return has_shared(self) or has_shared(before) or len(self._pvarys) > len(before._pvarys)
 
     def forced(self, axes: Axes) -> list[Node]:
         """The replicated values that must be made wide. `check_rep` has done that while rewriting."""

@@ -165,13 +165,18 @@ def is_outward(effect: object) -> bool:
     return not isinstance(effect, inner) and effect not in OWN_EFFECTS
 
 
+def is_lasting(effect: object) -> bool:
+    """Whether it is seen outside the program, other than as a debug print."""
+    return is_outward(effect) and not is_debugging(effect)
+
+
 def state_axes(primitive: Primitive, effects: Iterable[object], mesh_axes: Axes) -> Axes:
     """The axes along which results can differ whatever the operands do: a device may have state of its own."""
     axes = mesh_axes if name_of(primitive) == "rng_uniform" else NO_AXES
     for effect in effects:
         if isinstance(effect, jx.NamedAxisEffect):
             axes |= mesh_axes & {effect.name}
-        elif is_outward(effect) and not is_debugging(effect):
+        elif is_lasting(effect):
             return mesh_axes
     return axes
 

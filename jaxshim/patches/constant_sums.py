@@ -10,14 +10,13 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from jaxshim import _rules
 from jaxshim._engine.edits import Edit, Switch, assign, shadow, wrap
 from jaxshim._engine.patch import Patch
 from jaxshim._hooks.lowering import wrap_lowering
 from jaxshim._jax.identities import constant_p
 from jaxshim._jax.jaxprs import Value, equations
 from jaxshim._jax.lines import line_of
-from jaxshim._jax.marks import current_marks
+from jaxshim._jax.marks import Apart, current_marks
 from jaxshim._jax.modes import WATCH, setting
 from jaxshim._jax.names import Names, jx
 from jaxshim._jax.releases import EVERY, jax, jnp, lax, lazy, np
@@ -59,7 +58,7 @@ def bind_all_gather(switch: Switch) -> Callable[..., Value]:
 
 
 def lower(wrapped: Callable[..., Any], *args: Any, branches: Sequence[Jaxpr], **params: Any) -> Any:
-    for mark in current_marks(_rules.branches.Apart):
+    for mark in current_marks(Apart):
         for eqn in (eqn for branch in branches for eqn in equations(branch)):
             if primitives.exchange_axes(eqn, mark.axes):
                 raise ValueError(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jaxshim._api import shard_map
 from jaxshim._engine.edits import Edit, entry, wrap
@@ -12,23 +12,15 @@ from jaxshim._engine.patch import Patch, Releases
 from jaxshim._hooks.calls import CALL_RULES, Run, every_call
 from jaxshim._jax import calls, vma
 from jaxshim._jax.calls import Call
-from jaxshim._jax.jaxprs import Params, Value, is_ref
+from jaxshim._jax.jaxprs import Params, Value, holds_ref
 from jaxshim._jax.names import target
 from jaxshim._jax.recording import is_staging
 from jaxshim._jax.releases import is_at_least, jax
 from jaxshim._probing import data, expect, mapped, mesh_of, spec
 from jaxshim._vma.refs import new_ref
 
-if TYPE_CHECKING:
-    pass
-
-
 UNREDUCED = "jaxshim_unreduced"
 """The attribute that tells a body whose specs are reduced or unreduced along some axis."""
-
-
-def holds_ref(value: object) -> bool:
-    return is_ref(getattr(value, "aval", None))
 
 
 def run_eagerly(run: Run, call: Call, *operands: Value) -> list[Value]:

@@ -13,7 +13,7 @@ from jaxshim._engine.edits import Edit, wrap
 from jaxshim._engine.patch import Patch, Releases
 from jaxshim._hooks.eager import eager_equations
 from jaxshim._jax import vma
-from jaxshim._jax.jaxprs import Params, Value, bind, is_ref, opened, trace
+from jaxshim._jax.jaxprs import Params, Value, bind, holds_ref, opened, trace
 from jaxshim._jax.lines import current_line
 from jaxshim._jax.modes import EAGER_FRAME
 from jaxshim._jax.names import Names, jx, target
@@ -42,7 +42,7 @@ def cell_class() -> type[Any]:
 
 def process_primitive(wrapped: Any, primitive: Primitive, operands: Sequence[Value], params: Params, /) -> Any:
     eager, name = wrapped.__self__, name_of(primitive)
-    places = [n for n, x in enumerate(operands) if is_ref(getattr(x, "aval", None))]
+    places = [n for n, x in enumerate(operands) if holds_ref(x)]
     if not places and name not in ("new_ref", "empty_ref"):
         return wrapped(primitive, operands, params)
     with jx.set_current_trace(eager), jax.disable_jit(False):

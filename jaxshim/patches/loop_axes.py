@@ -6,7 +6,7 @@ The body's Python runs as often as on stock JAX. Its jaxpr is what gets the wide
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jaxshim._engine.edits import Edit, entry
 from jaxshim._engine.patch import Patch
@@ -21,9 +21,6 @@ from jaxshim._probing import data, expect, gradient, mapped
 from jaxshim._rules.control_flow import Rule, type_scan, type_while
 from jaxshim._vma import retyping
 from jaxshim._vma.binding import BEFORE_SCAN, BIND_RULES, Bind, every_primitive, leave_axes_to_patch
-
-if TYPE_CHECKING:
-    pass
 
 
 def bind_scan(bind: Bind, operands: Sequence[Value], params: Params) -> Any:

@@ -39,7 +39,7 @@ def slope(operand: Value, result: Value, tangent: Value, *, axes: Sequence[Hasha
 
 
 def edits() -> list[Edit]:
-    return [*(entry(jx.jvps, primitive, functools.partial(jvp, primitive)) for primitive in (jx.pmax_p, jx.pmin_p))]
+    return [entry(jx.jvps, primitive, functools.partial(jvp, primitive)) for primitive in (jx.pmax_p, jx.pmin_p)]
 
 
 def probe() -> None:

@@ -21,7 +21,7 @@ def transpose(wrapped: Callable[..., Any], cotangents: Sequence[Value], *operand
 
 
 def edits() -> list[Edit]:
-    return [*(wrap_entry(jx.transposes, primitive, transpose) for primitive in (jx.psum_invariant_p, jx.pvary_p))]
+    return [wrap_entry(jx.transposes, primitive, transpose) for primitive in (jx.psum_invariant_p, jx.pvary_p)]
 
 
 def probe() -> None:

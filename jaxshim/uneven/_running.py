@@ -14,11 +14,10 @@ from jaxshim._jax.holders import can_take_functions, holder_of, with_functions
 from jaxshim._jax.identities import without_gradient
 from jaxshim._jax.jaxprs import NO_AXES, Axes, Value, is_array, jaxprs_in_params, union
 from jaxshim._jax.lines import line_of
-from jaxshim._jax.marks import marking
+from jaxshim._jax.marks import Apart, marking
 from jaxshim._jax.origins import name_of
 from jaxshim._jax.releases import jax, jnp, lax
 from jaxshim._rules import primitives
-from jaxshim._rules.branches import Apart
 from jaxshim._rules.contents import contents_of
 from jaxshim.uneven._padding import crop, pad, zeros
 from jaxshim.uneven._steps import Input, Item, Merged, Step

@@ -19,7 +19,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from jaxshim._jax.holders import Holder, Kind
-from jaxshim._jax.jaxprs import Axes, Value, is_differentiable
+from jaxshim._jax.jaxprs import Axes, Value, is_differentiable, opened
 from jaxshim._jax.marks import marks_on
 from jaxshim._jax.names import jx
 from jaxshim._jax.origins import name_of
@@ -102,9 +102,7 @@ class Terms(Flow):
         super().__init__()
         self._variance, self._rows, self._axes, self._matches = variance, rows, axes, matches
         self._dimensions = RowDimensions(rows)
-        self._values = {
-            id(v): value_of(f, v) for f in variance.top.frames() for v in getattr(f.jaxpr, "jaxpr", f.jaxpr).constvars
-        }
+        self._values = {id(v): value_of(f, v) for f in variance.top.frames() for v in opened(f.jaxpr).constvars}
         self.is_mean: dict[Site, bool] = {}
         self.unproven: list[JaxprEqn] = []
         """The collectives that may depend on the cut."""

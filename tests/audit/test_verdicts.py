@@ -184,11 +184,8 @@ def test_an_axis_of_size_one_is_judged_as_a_larger_one():
     assert kinds(over_i(lambda x, w: x.sum(), mesh=ONE)) == {"false-claim"}
     assert kinds(over_i(harmless, mesh=ONE)) == {"can-check"}
     for body in (megatron, lambda x, w: lax.psum(x * clip(w), "i"), lambda x, w: lax.psum(x * summed(w), "i")):
-        assert (
-            kinds(over_i(body, mesh=ONE)) - {"not-analysed", "changes-with-check"}
-            == set()
-            != kinds(over_i(body, mesh=ONE))
-        )
+        found = kinds(over_i(body, mesh=ONE))
+        assert found and found <= {"not-analysed", "changes-with-check"}
 
 
 @check_vma
