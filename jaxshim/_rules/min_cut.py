@@ -1,10 +1,10 @@
-"""A minimum cut. SciPy has one, but it no longer comes with JAX, and its capacities stop at 2**31."""
+"""A minimum cut, by Dinic's method. SciPy has one, but it is slow to import and its capacities stop at 2**31."""
 
 from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable
 
 
 class Network:
@@ -17,38 +17,47 @@ class Network:
         room[end] = room.get(end, 0) + capacity
         self._room[end].setdefault(start, 0)
 
-    def sink_side(self, sources: Iterable[Hashable], sink: Hashable) -> set[Hashable]:
+    def sink_side(self, sources: Collection[Hashable], sink: Hashable) -> set[Hashable]:
         """The smallest such side, among the cuts that cost least."""
-        cut_off: set[Hashable] = set()
-        for source in sources:  # Flow from a later source opens no path for an earlier one.
-            while path := self._path(source, sink, cut_off):
-                amount = min(self._room[start][end] for start, end in path)
-                for start, end in path:
-                    self._room[start][end] -= amount if self._room[start][end] < math.inf else 0
-                    self._room[end][start] += amount
-        side, pending = {sink}, [sink]
-        for end in pending:
-            for start in self._room[end]:
-                if start not in side and self._room[start][end] > 0:
-                    side.add(start)
-                    pending.append(start)
-        return side
+        while not (nearer := self._steps_to(sink)).keys().isdisjoint(sources):
+            for source in filter(nearer.__contains__, sources):
+                self._fill(source, sink, nearer)
+        return set(nearer)
 
-    def _path(self, source: Hashable, sink: Hashable, cut_off: set[Hashable]) -> list[tuple[Hashable, Hashable]]:
-        """A shortest one with room left. If there is none, no node that was searched will ever have one."""
-        before, pending = {source: source}, [source]
-        for start in pending:
-            for end, room in self._room[start].items():
-                if room > 0 and end not in before and end not in cut_off:
-                    before[end] = start
-                    pending.append(end)
-            if sink in before:
-                break
-        else:
-            cut_off.update(pending)
-            return []
-        path, end = [], sink
-        while end != source:
-            path.append((before[end], end))
-            end = before[end]
-        return path
+    def _steps_to(self, sink: Hashable) -> dict[Hashable, list[Hashable]]:
+        """For each vertex that can still send to the sink, its neighbours that are one step nearer."""
+        nearer: dict[Hashable, list[Hashable]] = {sink: []}
+        ring = [sink]
+        while ring:
+            further = collections.defaultdict(list)
+            for end in ring:
+                for start in self._room[end]:
+                    if start not in nearer and self._room[start][end]:
+                        further[start].append(end)
+            nearer.update(further)
+            ring = list(further)
+        return nearer
+
+    def _fill(self, source: Hashable, sink: Hashable, nearer: dict[Hashable, list[Hashable]]) -> None:
+        """Send all that fits along those steps. One that is full or leads nowhere is struck off for later sources."""
+        path = [source]
+        while nearer[source]:
+            start = path[-1]
+            if start == sink:
+                self._send(path)
+                path = [source]
+            elif not nearer[start]:
+                path.pop()
+                nearer[path[-1]].pop()
+            elif self._room[start][end := nearer[start][-1]]:
+                path.append(end)
+            else:
+                nearer[start].pop()
+
+    def _send(self, path: list[Hashable]) -> None:
+        edges = list(zip(path, path[1:]))
+        amount = min(self._room[start][end] for start, end in edges)
+        for start, end in edges:
+            for room, other, change in ((self._room[start], end, -amount), (self._room[end], start, amount)):
+                if room[other] < math.inf:  # An amount may be too large for a float.
+                    room[other] += change

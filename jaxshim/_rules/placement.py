@@ -176,8 +176,7 @@ class _Problem:
             for other in choice.tied if node not in wide else ():
                 network.add(number[node], number[other])
         fixed = [number[node] for node, choice in choices.items() if not choice.is_allowed and node not in wide]
-        # Last first. Otherwise each source on a residual stream must search past all that the earlier ones have filled.
-        side = network.sink_side(reversed(fixed), _SINK)
+        side = network.sink_side(fixed, _SINK)
         wide.update(node for node in choices if number[node] in side)
         if not wide and len(set(sinks)) == len(sinks):
             return self
