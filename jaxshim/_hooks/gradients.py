@@ -51,7 +51,9 @@ def _linear_transpose(wrapped: Callable[..., Any], fun: Any, *primals: Any, **kw
     transposed = wrapped(fun, *primals, **kwargs)
     if not _is_in_a_body() or _marked_point():
         return transposed
-    examples = [x if jx.valid_jaxtype(x) else jax.numpy.zeros((), x.dtype) for x in jax.tree_util.tree_leaves(primals)]
+    # Anything with a shape and a dtype may stand for an argument, but a note takes values.
+    as_value = lambda x: x if isinstance(x, jx.Tracer) else jx.zeros_like_aval(jx.shaped_abstractify(x))
+    examples = list(map(as_value, jax.tree_util.tree_leaves(primals)))
     at_point = functools.partial(_marked_with(Point(examples, None)), transposed.func)
     return jax.tree_util.Partial(at_point, *transposed.args)
 

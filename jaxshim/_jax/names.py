@@ -75,6 +75,7 @@ jx = Names(
     gensym="core:gensym",
     valid_jaxtype="core:valid_jaxtype",
     typeof="core:get_aval -0.6, core:typeof",
+    shaped_abstractify="api:shaped_abstractify",
     raise_to_shaped="core:raise_to_shaped -0.6",
     issubdtype="dtypes:issubdtype",
     weakref_lru_cache="util:weakref_lru_cache",

@@ -140,6 +140,7 @@ def test_an_adaptive_solver_whose_backward_rule_widens_its_loop():
 
 AT_A_WIDENED_CARRY = {
     "linear_transpose": lambda x, v: jax.linear_transpose(lambda u: x * jnp.cumsum(u), v)(x)[0],
+    "from a struct": lambda x, v: jax.linear_transpose(jnp.cumsum, jax.ShapeDtypeStruct((3,), "float32"))(v)[0],
     "grad of grad": lambda x, v: jax.grad(lambda u: (jax.grad(lambda t: jnp.sin(t * x).sum())(u) ** 2).sum())(v),
     "jvp of grad": lambda x, v: jax.jvp(jax.grad(lambda u: jnp.sin(u * x).sum()), [v], [x * v])[1],
     "linearized grad": lambda x, v: jax.linearize(jax.grad(lambda u: jnp.sin(u * x).sum()), v)[1](v),
