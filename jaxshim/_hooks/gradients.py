@@ -25,8 +25,8 @@ if TYPE_CHECKING:
 
     from jaxshim._rules.variance import Variance
 
-BEFORE_TRANSPOSING: dict[int, Callable[[Jaxpr, Sequence[bool], Sequence[Value]], Jaxpr]] = {}
-"""With `check_vma`, each may rewrite a jaxpr, given which inputs are linear and the cotangents. Lowest key first."""
+BEFORE_TRANSPOSING: dict[int, Callable[[Jaxpr, Sequence[Value], Sequence[Value]], Jaxpr]] = {}
+"""With `check_vma`, each may rewrite a jaxpr, given its constants and inputs and the cotangents. Lowest key first."""
 RULE_REVIEWS: dict[str, Callable[[Variance, Sequence[Axes]], None]] = {}
 """Each is shown what a backward rule did, and the axes along which each cotangent that it gives must be whole."""
 
@@ -78,9 +78,8 @@ def _backward_pass(
 ) -> Any:
     rewritten = jaxpr
     if vma.is_checking():
-        is_linear = list(map(is_linear_input, [*consts, *primals_in]))
         for _, rewrite in sorted(BEFORE_TRANSPOSING.items()):
-            rewritten = rewrite(rewritten, is_linear, cotangents_in)
+            rewritten = rewrite(rewritten, [*consts, *primals_in], cotangents_in)
     if not transform_stack or not _is_in_a_body():  # JAX's own transposes of inner jaxprs pass False.
         return wrapped(rewritten, transform_stack, consts, primals_in, cotangents_in, *args, **kwargs)
     gradient = _gradient(jaxpr, primals_in, cotangents_in)

@@ -15,6 +15,7 @@ __all__ = [
     "flow",
     "linear_jaxprs",
     "placement",
+    "rule_sums",
     "variance",
 ]
 
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
         flow,
         linear_jaxprs,
         placement,
+        rule_sums,
         variance,
     )
 else:

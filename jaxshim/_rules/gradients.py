@@ -38,6 +38,10 @@ class InRule(Flag):
     """On all that a backward rule does. Any gradient that it takes is part of the one that called it."""
 
 
+class Mixed(Flag):
+    """With `check_rep`, on a call with a backward rule whose operands do not all vary alike."""
+
+
 class Written(Flag):
     """On a pvary that the user wrote."""
 

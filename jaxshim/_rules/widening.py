@@ -12,6 +12,7 @@ from jaxshim._jax.identities import pinvariant_p
 from jaxshim._jax.jaxprs import (
     Axes,
     Params,
+    cached_per_jaxpr,
     in_order,
     is_array,
     is_differentiable,
@@ -29,28 +30,60 @@ from jaxshim._rules.backward import Forward
 from jaxshim._rules.flow import Frame
 
 if TYPE_CHECKING:
-    from jax._src.core import AbstractValue, Atom, Jaxpr, JaxprEqn, Primitive
+    from jax._src.core import Atom, Jaxpr, JaxprEqn
     from jax._src.effects import Effect
 
 
 def with_wide_values(top: Frame, wide: Iterable[tuple[Frame, Atom]], axes: Axes, order: Sequence[Hashable]) -> Jaxpr:
     """`top` is a frame of `LinearValues`. `order` is that of the mesh's axes."""
-    return _Widening(wide, axes, order).jaxpr(top, (False,) * len(top.outputs), top.eqns[-1])
+    return _Rewriter(_Widening(wide, axes, order), top).jaxpr((False,) * len(top.outputs), top.eqns[-1])
+
+
+def pvary_eqn(atom: Atom, axes: Axes, order: Sequence[Hashable], beside: JaxprEqn) -> JaxprEqn:
+    params = {"axes": in_order(axes - vma.varying(atom.aval), order)}
+    is_reduced = has_vma() and axes & vma.reduced_and_unreduced(atom.aval)[0]
+    groups = {} if is_at_least("0.8.1") else {"axis_index_groups": None}
+    primitive = jx.reduced_vary_cast_p if is_reduced else jx.pvary_p
+    return unary_eqn(primitive, {**params, **groups}, atom, jx.gensym()(vma.widened(atom.aval, axes)), beside)
+
+
+class _Versions:
+    """What a jaxpr has become for one choice of wide values, by which outputs are wide. None if it stays."""
+
+    def __init__(self) -> None:
+        self.jaxprs: dict[tuple[bool, ...], Jaxpr | None] = {}
+
+
+@cached_per_jaxpr
+def _versions(jaxpr: Jaxpr, *choice: Hashable) -> _Versions:
+    return _Versions()
 
 
 class _Widening:
     def __init__(self, wide: Iterable[tuple[Frame, Atom]], axes: Axes, order: Sequence[Hashable]) -> None:
-        self.axes, self.order = axes, order
+        self.axes, self.order = axes, tuple(order)
         self.wide: dict[Frame, set[int]] = collections.defaultdict(set)
         for frame, variable in wide:
             self.wide[frame].add(id(variable))
-        self._done: dict[Hashable, Jaxpr] = {}
+        self._known: dict[Frame, _Versions] = {}
 
-    def jaxpr(self, frame: Frame, wide_outputs: tuple[bool, ...], holder: JaxprEqn) -> Jaxpr:
-        """Every call site gets the same object."""
-        if (frame, wide_outputs) not in self._done:
-            self._done[frame, wide_outputs] = _Rewriter(self, frame).jaxpr(wide_outputs, holder)
-        return self._done[frame, wide_outputs]
+    def inner_jaxpr(self, frame: Frame, wide_outputs: tuple[bool, ...], holder: JaxprEqn) -> Jaxpr:
+        """Every call site gets the same object, in later gradients too. Otherwise JAX would compile it each time."""
+        known = self._versions_of(frame).jaxprs
+        if wide_outputs not in known:
+            unmarked = holder.replace(source_info=holder.source_info.replace(name_stack=jx.NameStack()))
+            jaxpr = _Rewriter(self, frame).jaxpr(wide_outputs, unmarked)
+            known[wide_outputs] = None if jaxpr is frame.jaxpr else jaxpr
+        return known[wide_outputs] or frame.jaxpr
+
+    def _versions_of(self, frame: Frame) -> _Versions:
+        if frame not in self._known:
+            inner = tuple(self._versions_of(each) for _, frames in frame.inner.values() for each in frames)
+            inputs, wide = tuple(map(frame.read, frame.inputs)), frozenset(self.wide[frame])
+            self._known[frame] = _versions(
+                frame.jaxpr, self.axes, self.order, frame.context.varying, inputs, wide, inner
+            )
+        return self._known[frame]
 
 
 class _Rewriter:
@@ -129,7 +162,7 @@ class _Rewriter:
         if id(eqn) not in self._frame.inner:
             return eqn.params
         holder, inner = self._frame.inner[id(eqn)]
-        jaxprs = [self._widening.jaxpr(each, tuple(map(self._is_wide, eqn.outvars)), eqn) for each in inner]
+        jaxprs = [self._widening.inner_jaxpr(each, tuple(map(self._is_wide, eqn.outvars)), eqn) for each in inner]
         return eqn.params if _same(jaxprs, [each.jaxpr for each in inner]) else holder.with_jaxprs(eqn.params, jaxprs)
 
     def _add_pvary(self, eqn: JaxprEqn) -> None:
@@ -180,8 +213,8 @@ class _Rewriter:
             if as_wide:
                 self._retyped[id(atom)] = self._pvary(current, self._axes, reader)
             else:
-                params = {"axes": in_order(self._axes, self._widening.order)}
-                self._retyped[id(atom)] = self._emit(pinvariant_p(), current, atom.aval, params, reader)
+                params, result = {"axes": in_order(self._axes, self._widening.order)}, jx.gensym()(atom.aval)
+                self._retyped[id(atom)] = self._emit(unary_eqn(pinvariant_p(), params, current, result, reader))
         return self._retyped[id(atom)]
 
     def _needs_pvary(self, atom: Atom) -> bool:
@@ -191,15 +224,11 @@ class _Rewriter:
         return is_variable(atom) and is_differentiable(atom.aval)
 
     def _pvary(self, atom: Atom, axes: Axes, reader: JaxprEqn) -> Atom:
-        params = {"axes": in_order(axes - vma.varying(atom.aval), self._widening.order)}
-        is_reduced = has_vma() and axes & vma.reduced_and_unreduced(atom.aval)[0]
-        groups = {} if is_at_least("0.8.1") else {"axis_index_groups": None}
-        primitive = jx.reduced_vary_cast_p if is_reduced else jx.pvary_p
-        return self._emit(primitive, atom, vma.widened(atom.aval, axes), {**params, **groups}, reader)
+        return self._emit(pvary_eqn(atom, axes, self._widening.order, reader))
 
-    def _emit(self, primitive: Primitive, atom: Atom, aval: AbstractValue, params: Params, reader: JaxprEqn) -> Atom:
-        self._eqns.append(unary_eqn(primitive, params, atom, result := jx.gensym()(aval), reader))
-        return result
+    def _emit(self, eqn: JaxprEqn) -> Atom:
+        self._eqns.append(eqn)
+        return eqn.outvars[0]
 
     def _effects(self, effects: Collection[Effect]) -> Collection[Effect]:
         """From JAX 0.10, an effect on a ref names its variable."""

@@ -16,6 +16,7 @@ from jaxshim._jax.releases import VMA
 from jaxshim._jax.vma import axes_of
 from jaxshim._probing import devices_disagree
 from jaxshim._rules.control_flow import type_cond
+from jaxshim._rules.gradients import is_linear_input
 from jaxshim._vma import retyping
 from jaxshim._vma.binding import BIND_RULES, Bind, every_primitive, leave_axes_to_patch
 
@@ -53,10 +54,9 @@ def split_for_checkpoint(wrapped: Callable[..., Any], *args: Any) -> Any:
     return (*(map(retyped, (known, staged)) if wider else (known, staged)), *flags, replaced(saved))
 
 
-def place(jaxpr: Jaxpr, is_linear: Sequence[bool], _cotangents: Sequence[Value]) -> Jaxpr:
-    return _rules.placement.place(
-        jaxpr, is_linear, _rules.placement.Options(tuple(vma.manual_sizes()), saves_bytes=False)
-    )
+def place(jaxpr: Jaxpr, inputs: Sequence[Value], _cotangents: Sequence[Value]) -> Jaxpr:
+    options = _rules.placement.Options(tuple(vma.manual_sizes()), saves_bytes=False)
+    return _rules.placement.place(jaxpr, list(map(is_linear_input, inputs)), options)
 
 
 def edits() -> list[Edit]:

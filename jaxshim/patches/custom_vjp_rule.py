@@ -1,11 +1,12 @@
 """custom_vjp with symbolic zeros, with a replicated result beside a varying one, or under a varying predicate.
 
-JAX sums each share that the backward rule gives for a replicated argument. `_rules.backward` sees to it that
+Each share that the backward rule gives for a replicated argument is summed. `_rules.backward` sees to it that
 what has been summed already counts once.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -15,19 +16,19 @@ from jaxshim._engine.edits import Edit, entry, wrap
 from jaxshim._engine.patch import Patch
 from jaxshim._hooks.eager import eager_equations
 from jaxshim._jax.identities import as_share, pinvariant
-from jaxshim._jax.jaxprs import NO_AXES, Axes, Value, call, closed, is_array, trace, type_of
+from jaxshim._jax.jaxprs import NO_AXES, Axes, Value, call, closed, in_order, is_array, trace, type_of
 from jaxshim._jax.marks import marking
 from jaxshim._jax.modes import BRANCH_RULES
 from jaxshim._jax.names import Names, jx, target
 from jaxshim._jax.recording import Recording
-from jaxshim._jax.releases import REP, jax
+from jaxshim._jax.releases import REP, jax, lax
 from jaxshim._probing import data, expect, gradient
 from jaxshim._rep import custom_rules, rewriting
 from jaxshim._rep.custom_rules import after, axes_of, binding, promising, typed_as, untraced
 from jaxshim._rep.rewriting import Rep, rep, varying
 from jaxshim._rules import primitives
 from jaxshim._rules.contents import contents_of
-from jaxshim._rules.gradients import InRule
+from jaxshim._rules.gradients import InRule, Mixed, Sum
 
 if TYPE_CHECKING:
     from jax._src.core import Jaxpr, Primitive
@@ -60,9 +61,9 @@ def process(
         backward.forward.read(recording, primals, mesh.shape)
         return [*results[:start], *primals]
 
-    return wrapped(
-        binding(primitive, symbolic_zeros), function, after(fwd, match), backward.as_rule(), tracers, out_trees, False
-    )
+    rules = function, after(fwd, match), backward.as_rule()
+    with backward.marking_the_call():
+        return wrapped(binding(primitive, symbolic_zeros), *rules, tracers, out_trees, False)
 
 
 def rewrite(mesh: Mesh, reps: Sequence[Rep], *operands: Value, fun_jaxpr: Jaxpr, bwd: Any, **params: Any) -> Any:
@@ -92,7 +93,8 @@ def rewrite(mesh: Mesh, reps: Sequence[Rep], *operands: Value, fun_jaxpr: Jaxpr,
         "fwd_jaxpr_thunk": names.memoize(fwd),
         "bwd": names.rewrite_bwd(backward.as_rule(), mesh, saved.copy, reps),
     }
-    return jx.custom_vjp_call_p.bind(*operands, **{**params, **rules, "fun_jaxpr": function}), promised
+    with backward.marking_the_call():
+        return jx.custom_vjp_call_p.bind(*operands, **{**params, **rules, "fun_jaxpr": function}), promised
 
 
 class Backward:
@@ -111,6 +113,9 @@ class Backward:
             if isinstance(self._bwd, jx.WrappedFun)
             else self.run
         )
+
+    def marking_the_call(self) -> contextlib.AbstractContextManager[object]:
+        return marking(Mixed()) if len(set(self._operands)) > 1 else contextlib.nullcontext()
 
     def run(self, *tracers: Value) -> list[Value]:
         with marking(InRule()):
@@ -142,8 +147,14 @@ class Backward:
         cotangents = call(jaxpr, *[as_share(args[n], axes, False) for n, axes in zip(places, masks)])
         for n, cotangent, shares in zip(owners, cotangents, plan.shares):
             cotangent = as_share(cotangent, self._operands[n] - self.forward.operands[n] - shares, False)
-            results[n] = pinvariant(cotangent, axes_of(self._mesh, [cotangent])[0] - self._operands[n] - shares)
+            wider = axes_of(self._mesh, [cotangent])[0] - self._operands[n]
+            results[n] = self._summed(pinvariant(cotangent, wider - shares), wider & shares)
         return results
+
+    def _summed(self, cotangent: Value, axes: Axes) -> Value:
+        """JAX would do this itself, but without the mark."""
+        with marking(Sum()):
+            return lax.psum(cotangent, in_order(axes, self._mesh.axis_names)) if axes else cotangent
 
     def _judge(
         self, jaxpr: Jaxpr, places: Sequence[int], owners: Sequence[int], actual: Sequence[Axes]

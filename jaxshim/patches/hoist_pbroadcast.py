@@ -20,9 +20,12 @@ if TYPE_CHECKING:
 
 def transpose(wrapped: Callable[..., Any], cotangents: Any, *operands: Any, jaxpr: Jaxpr, **params: Any) -> Any:
     if params["rewrite"]:
+        sizes, is_linear = calls.manual_sizes(params), list(map(gradients.is_linear_input, operands))
+        with jx.extend_axis_env(sizes.items()):
+            jaxpr = _rules.rule_sums.exposed(jaxpr, is_linear, tuple(sizes))
         # XLA has no axis_index on a partly manual mesh.
-        options = _rules.placement.Options(tuple(calls.manual_sizes(params)), has_axis_index=not params["auto"])
-        jaxpr = _rules.placement.place(jaxpr, list(map(gradients.is_linear_input, operands)), options)
+        options = _rules.placement.Options(tuple(sizes), has_axis_index=not params["auto"])
+        jaxpr = _rules.placement.place(jaxpr, is_linear, options)
     return wrapped(cotangents, *operands, jaxpr=jaxpr, **params)
 
 

@@ -12,22 +12,27 @@ from jaxshim._hooks.gradients import BEFORE_TRANSPOSING, gradient_marks
 from jaxshim._jax import vma
 from jaxshim._jax.holders import Kind, decoded, holder_of
 from jaxshim._jax.jaxprs import NO_AXES, Axes, Params, Value, cached_per_jaxpr, is_variable, opened
+from jaxshim._jax.modes import OWN_AXES
 from jaxshim._jax.names import jx
 from jaxshim._jax.origins import name_of
 from jaxshim._jax.releases import VMA
 from jaxshim._probing import weight_in_loop
+from jaxshim._rules.gradients import is_absent, is_linear_input
 from jaxshim._vma.binding import BEFORE_SCAN, every_primitive
 
 if TYPE_CHECKING:
     from jax._src.core import Atom, Jaxpr, JaxprEqn
 
 
-def place(jaxpr: Jaxpr, is_linear: Sequence[bool], cotangents: Sequence[Value]) -> Jaxpr:
+def place(jaxpr: Jaxpr, inputs: Sequence[Value], cotangents: Sequence[Value]) -> Jaxpr:
     # If a cotangent varies along more axes than its output, each device computes a separate VJP. Then only the
     # psums that would deadlock may move, which `cond-axes` sees to.
     if any(vma.axes_of(x) - axes for x, axes in zip(cotangents, vma.result_axes(jaxpr))):
         return jaxpr
-    return _rules.placement.place(jaxpr, is_linear, _rules.placement.Options(tuple(vma.manual_sizes())))
+    is_linear, axes = list(map(is_linear_input, inputs)), tuple(vma.manual_sizes())
+    if not OWN_AXES.get() and not all(map(is_absent, cotangents)):
+        jaxpr = _rules.rule_sums.exposed(jaxpr, is_linear, axes, inputs)
+    return _rules.placement.place(jaxpr, is_linear, _rules.placement.Options(axes))
 
 
 def widen_constants(operands: Sequence[Value], params: Params) -> Sequence[Value]:

@@ -31,8 +31,8 @@ def review(body: Body) -> None:
             body.results = list(map(pinvariant, body.results, proven))
 
 
-def before_transposing(jaxpr: Jaxpr, is_linear: Sequence[bool], _cotangents: Sequence[Value]) -> Jaxpr:
-    return _rules.claims.safe_to_transpose(jaxpr, is_linear, vma.manual_sizes())
+def before_transposing(jaxpr: Jaxpr, inputs: Sequence[Value], _cotangents: Sequence[Value]) -> Jaxpr:
+    return _rules.claims.safe_to_transpose(jaxpr, list(map(is_linear_input, inputs)), vma.manual_sizes())
 
 
 def transpose(wrapped: Callable[..., Any], cotangents: Any, *operands: Any, jaxpr: Jaxpr, **params: Any) -> Any:

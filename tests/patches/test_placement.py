@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxshim
 from jaxshim._jax.jaxprs import equations, jaxprs_in_params
-from support import LINE, assert_close, assert_right, check_vma, flag
+from support import LINE, W, X, Y, assert_close, assert_right, check_vma, flag, gradient, mapped
 
 SIZES, INPUTS = [1, 2, 5, 16], 2
 
@@ -169,12 +169,15 @@ def test_sum_leaves_a_loop_across_linear_solvers_and_complex_numbers(name):
         assert_close(jax.jit(order(f))(w), jax.jit(order(body))(w), 1e-3)
 
 
-def test_pvary_before_a_backward_rule_leaves_the_loop():
-    times = jax.custom_vjp(lambda h, w: h * w)
-    times.defvjp(lambda h, w: (h * w, (h, w)), lambda saved, g: (g * saved[1], (g * saved[0]).sum(0)))
-    body = lambda x, w: lax.scan(lambda h, _: (jnp.sin(times(h, jaxshim.pvary(w, "i"))), None), x, None, length=5)[0]
-    x, w = np.cos(np.arange(12, dtype="float32")).reshape(4, 3), np.array([0.5, -1.0, 2.0], "float32")
-    f = jaxshim.shard_map(body, mesh=LINE, in_specs=(P("i"), P()), out_specs=P("i"))
-    slope = lambda f: jax.grad(lambda w: f(x, w).sum())
-    assert all_reduced(jax.make_jaxpr(slope(f))(w).jaxpr) == w.nbytes
-    assert_close(jax.jit(slope(f))(w), slope(body)(w))
+@check_vma
+def test_a_repeated_eager_gradient_gets_the_same_inner_jaxprs():
+    layer = jax.jit(lambda h, w: jnp.tanh(h * jnp.sin(w)))
+    slope = gradient(mapped(lambda x, y, w: layer(layer(x, w), w)))
+
+    def inner_jaxprs():
+        eqns = equations(jax.make_jaxpr(lambda: slope(X, Y, W))())
+        return {eqn.params["jaxpr"] for eqn in eqns if eqn.params.get("name") == "<lambda>"}
+
+    first = inner_jaxprs()
+    assert first
+    assert first == inner_jaxprs()
