@@ -8,9 +8,12 @@ from typing import TYPE_CHECKING, NamedTuple
 from jaxshim._jax.holders import Kind
 from jaxshim._jax.jaxprs import is_ref
 from jaxshim._jax.lines import current_line, line_of
+from jaxshim._jax.marks import marks_on
 from jaxshim._jax.origins import name_of
+from jaxshim._jax.releases import has_vma
 from jaxshim._rules import primitives
 from jaxshim._rules.flow import Frame
+from jaxshim._rules.gradients import Gradient
 from jaxshim._rules.refusals import for_this_check, signature
 from jaxshim._rules.variance import Variance
 
@@ -102,6 +105,12 @@ class Cause:
         keep = f"To keep each device's own result, name {axis} in its out_specs."
         if any(step.decides for step in self._path):
             return f"{agreeing_on_a_predicate(self.axis)} {keep}"
+        gradients = [mark for step in self._path for mark in marks_on(step.eqn, Gradient)]
+        if gradients and not has_vma():  # Reducing the result instead would be wrong unless it is linear in them.
+            return (
+                f"Before JAX 0.6 each device has its own gradient at {line_of(gradients[0].source)}, even of a loss "
+                f"that is summed. Apply lax.pmean(gradient, {axis}) there, before anything uses it. {keep}"
+            )
         if eqn is None:
             return f"Combine the devices' values with lax.psum, lax.pmean or lax.all_gather along {axis}. {keep}"
         if name_of(eqn.primitive) in (*primitives.COLLECTIVES, "axis_index"):
