@@ -8,11 +8,13 @@ import shutil
 
 import jax
 import pytest
+from packaging.version import Version
 
 import jaxshim
-from jaxshim._catalogue import ENGINE
+from jaxshim._catalogue import ENGINE, MODULES
 from jaxshim._engine.engine import Engine
 from jaxshim._jax.names import Names
+from jaxshim._jax.releases import has_vma
 from support import W, X, Y, mapped, python
 
 PACKAGE = pathlib.Path(jaxshim.__file__).parent
@@ -48,11 +50,23 @@ def test_imports_run_one_way():
 
 
 def test_each_patch_is_a_file_named_after_its_toggle():
-    files = {path.stem.replace("_", "-") for path in (PACKAGE / "patches").glob("[a-z]*.py")}
-    assert files == set(ENGINE.patches)
-    assert all(
-        importlib.import_module(f"jaxshim.patches.{name.replace('-', '_')}").PATCH.name == name for name in files
-    )
+    files = sorted(path.stem.replace("_", "-") for path in (PACKAGE / "patches").rglob("[a-z]*.py"))
+    assert files == list(ENGINE.patches) == [patch.name for patch in ENGINE.patches.values()]
+
+
+def test_each_patch_keeps_to_the_releases_of_its_folder():
+    for name, (_, folder) in MODULES.items():
+        if folder:
+            ((package, own),) = ENGINE.patches[name].requires.items()
+            assert package == "jax" and folder.include(own.start), name
+            assert not folder.stop or Version(own.stop) <= Version(folder.stop), name
+
+
+def test_an_import_leaves_the_other_checks_patches_unread():
+    code = "import jaxshim, jax, sys; print(*sys.modules)"
+    assert re.findall(r"patches\.\w+\.(hoist_\w+)", python(code=code).stdout) == [
+        "hoist_pvary" if has_vma() else "hoist_pbroadcast"
+    ]
 
 
 def test_every_private_name_in_use_is_in_its_table():

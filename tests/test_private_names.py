@@ -6,13 +6,13 @@ import re
 import jax
 
 import jaxshim
-from jaxshim._catalogue import ENGINE
+from jaxshim._catalogue import ENGINE, MODULES
 from jaxshim._jax.names import jx
 from jaxshim._jax.users import names_used_by
 
 SOURCE = "".join(path.read_text() for path in pathlib.Path(jaxshim.__file__).parent.rglob("*.py"))
 APPLIED = [row.name for row in jaxshim.status() if row.state == "applied"]
-USED = {name: names_used_by(f"jaxshim.patches.{name.replace('-', '_')}") for name in APPLIED}
+USED = {name: names_used_by(MODULES[name][0]) for name in APPLIED}
 
 
 def test_every_name_is_used():

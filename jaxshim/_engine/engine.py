@@ -18,7 +18,7 @@ import wrapt
 from jaxshim._engine import config
 from jaxshim._engine.edits import Edit, Undo, WhenImported
 from jaxshim._engine.errors import PatchError, warn
-from jaxshim._engine.patch import Patch
+from jaxshim._engine.patch import Patch, Unread
 
 State = Literal["applied", "off", "unneeded", "waiting", "broken"]
 
@@ -31,9 +31,9 @@ class Status(NamedTuple):
 
 
 class Engine:
-    def __init__(self, patches: Iterable[Patch], check: Callable[[Patch], None] = lambda _: None) -> None:
+    def __init__(self, patches: Iterable[Patch | Unread], check: Callable[[Patch], None] = lambda _: None) -> None:
         """`check` raises if a patch cannot work with the packages as they are, whatever its edits find."""
-        self.patches, self._check = {patch.name: patch for patch in patches}, check
+        self._listed, self._check = {patch.name: patch for patch in sorted(patches, key=lambda each: each.name)}, check
         self._lock = threading.RLock()
         self._versions: dict[str, str] = {}  # of the packages that have finished importing
         self._off: dict[str, str] = {}  # with the reason, as in _broken
@@ -41,6 +41,15 @@ class Engine:
         self._applied: dict[str, contextlib.ExitStack] = {}
         self._waiting: dict[str, list[tuple[str, WhenImported]]] = {}  # of applied patches, by module
         self._strict = False
+
+    @property
+    def patches(self) -> dict[str, Patch]:
+        return {name: self._patch(name) for name in self._listed}
+
+    def _patch(self, name: str) -> Patch:
+        if isinstance(patch := self._listed[name], Unread):
+            patch = self._listed[name] = patch.read()
+        return patch
 
     def activate(self) -> None:
         """Apply each patch as soon as the packages that it fixes are imported."""
@@ -62,7 +71,7 @@ class Engine:
         self.load("jax")
         with self._lock:
             before = self._off
-            wanted = self._with_needs(self.known(names)) if names else self.patches.keys() - self._read_toggles()
+            wanted = self._with_needs(self.known(names)) if names else self._listed.keys() - self._read_toggles()
             self._broken = {name: reason for name, reason in self._broken.items() if name not in wanted}
             self._switch_off({name: reason for name, reason in before.items() if name not in wanted})
             if failures := [self._describe(name) for name in sorted(wanted) if self._state(name)[0] == "broken"]:
@@ -90,7 +99,7 @@ class Engine:
         """Raise PatchError if the bug of a named patch, or of any, is present and not fixed."""
         required = sorted(self.known(names or ["all"]))
         for name in required if names else ():
-            self.load(*self.patches[name].requires)
+            self.load(*self._patch(name).requires)
         for module, waiting in list(self._waiting.items()):
             if names and any(name in required for name, _ in waiting):
                 with contextlib.suppress(ImportError):  # Then no program can meet its bug.
@@ -109,7 +118,7 @@ class Engine:
         self.load(*self._packages())
 
     def _packages(self) -> list[str]:
-        return list(dict.fromkeys(package for patch in self.patches.values() for package in patch.requires))
+        return list(dict.fromkeys(package for patch in self._listed.values() for package in patch.requires))
 
     def _on_import(self, module: ModuleType) -> None:
         # Another thread may be midway through this import. Wait for it before taking the lock.
@@ -142,13 +151,13 @@ class Engine:
             warn("\n".join(failures))
 
     def _read_toggles(self) -> dict[str, str]:
-        toggles = config.read(self.patches)
+        toggles = config.read(self._listed)
         self._strict = toggles.strict
         for mistake in toggles.mistakes:
             if toggles.strict:
                 raise ValueError(mistake)
             warn(mistake)
-        left_out = self.patches.keys() - self._with_needs(toggles.only or self.patches)
+        left_out = self._listed.keys() - self._with_needs(toggles.only) if toggles.only else ()
         return {
             **dict.fromkeys(left_out, f"not in {config.ONLY}"),
             **dict.fromkeys(toggles.disable, f"named in {config.DISABLE}"),
@@ -161,7 +170,7 @@ class Engine:
         for name in reversed(list(self._applied)):
             if self._state(name)[0] != "applied":
                 self._applied.pop(name).close()
-        for name in self.patches:
+        for name in self._listed:
             self._try(name)
         if set(self._applied) != before:
             sys.modules["jax"].clear_caches()
@@ -169,12 +178,12 @@ class Engine:
     def _try(self, name: str) -> None:
         if name in self._applied or self._state(name)[0] != "applied":
             return
-        for needed in self.patches[name].needs:
+        for needed in self._patch(name).needs:
             self._try(needed)
         if self._state(name)[0] == "broken":
             return
         with contextlib.ExitStack() as undo:
-            self._apply_edits(name, undo, functools.partial(self._checked_edits, self.patches[name]))
+            self._apply_edits(name, undo, functools.partial(self._checked_edits, self._patch(name)))
             if name not in self._broken:
                 self._applied[name] = undo.pop_all()
 
@@ -206,18 +215,21 @@ class Engine:
 
     def _state(self, name: str) -> tuple[State, str]:
         """The state that a patch has once the applied ones are in line."""
-        patch = self.patches[name]
+        patch = self._listed[name]
         for package, releases in patch.requires.items():
             if package not in self._versions:
                 return "waiting", f"{package} is not imported"
             if not releases.include(self._versions[package]):
                 return "unneeded", f"for {package}{releases}"
+        if isinstance(patch, Unread):
+            self._patch(name)
+            return self._state(name)
         if name in self._off:
             return "off", self._off[name]
         if name in self._broken:
             return "broken", self._broken[name]
         for needed in patch.needs:
-            if needed not in self.patches:
+            if needed not in self._listed:
                 return "broken", f"needs {needed}, which is no patch"
             state, _ = self._state(needed)
             if state in ("off", "broken"):
@@ -225,22 +237,22 @@ class Engine:
         return "applied", ", ".join(f"{package} {self._versions[package]}" for package in patch.requires)
 
     def _all_broken(self) -> list[str]:
-        return [name for name in self.patches if self._state(name)[0] == "broken"]
+        return [name for name in self._listed if self._state(name)[0] == "broken"]
 
     def _describe(self, name: str) -> str:
         state, reason = self._state(name)
-        return f"jaxshim's patch {name} is {state} ({reason}). This bug is left: {self.patches[name].symptom}"
+        return f"jaxshim's patch {name} is {state} ({reason}). This bug is left: {self._patch(name).symptom}"
 
     def known(self, texts: Iterable[str]) -> frozenset[str]:
         """Read names of patches, and raise ValueError for an unknown one."""
-        names = config.parse_names(texts, self.patches)
-        if message := config.describe_unknown(names, self.patches):
+        names = config.parse_names(texts, self._listed)
+        if message := config.describe_unknown(names, self._listed):
             raise ValueError(message)
         return names
 
     def _with_needs(self, names: Iterable[str]) -> set[str]:
-        known = filter(self.patches.__contains__, names)
-        return {each for name in known for each in (name, *self._with_needs(self.patches[name].needs))}
+        known = filter(self._listed.__contains__, names)
+        return {each for name in known for each in (name, *self._with_needs(self._patch(name).needs))}
 
 
 def _hide_frames() -> None:

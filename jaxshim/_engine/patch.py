@@ -48,3 +48,12 @@ class Patch(NamedTuple):
     """A pattern that the probe's error then matches, written as "Type: message"."""
     needs: tuple[str, ...] = ()
     """The patches that this one builds on."""
+
+
+class Unread(NamedTuple):
+    """Stands for a patch whose module need not be imported unless the patch may fit."""
+
+    name: str
+    requires: Mapping[str, Releases]
+    """The patch's own releases lie within these."""
+    read: Callable[[], Patch]

@@ -1,0 +1,1 @@
+"""The patches that need nothing but a JAX before 0.6. They load only there."""
