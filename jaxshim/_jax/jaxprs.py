@@ -113,6 +113,11 @@ def holds_ref(value: Value) -> bool:
     return is_ref(getattr(value, "aval", None))
 
 
+def ref_tracer(ref: Value) -> Value:
+    """What stands for a ref while it is traced. JAX may hand users a wrapper of it."""
+    return getattr(ref, "_refs", ref)
+
+
 def is_differentiable(aval: AbstractValue) -> bool:
     return is_array(aval) and _is_inexact(aval.dtype)
 

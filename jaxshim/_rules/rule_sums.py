@@ -11,7 +11,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from jaxshim._jax import vma
@@ -36,12 +36,17 @@ Order = tuple[Hashable, ...]
 
 def exposed(jaxpr: Jaxpr, is_linear: Sequence[bool], order: Order, inputs: Sequence[Value] = ()) -> Jaxpr:
     """`is_linear` tells of each constant and input, and `inputs` has those of their values that are known."""
-    return _rewritten(jaxpr, is_linear, order, inputs) or jaxpr
-
-
-def _rewritten(jaxpr: Jaxpr, is_linear: Sequence[bool], order: Order, inputs: Sequence[Value]) -> Jaxpr | None:
     if "custom_lin" not in contents(jaxpr).names:
-        return None
+        return jaxpr
+    # The sum for an input with one reader has nowhere to go, so that rule can be traced in its turn.
+    readers = collections.Counter(id(atom) for eqn in opened(jaxpr).eqns for atom in eqn.invars)
+    settled = {id(variable) for variable in opened(jaxpr).invars if readers[id(variable)] == 1}
+    return _rewritten(jaxpr, is_linear, order, inputs, settled) or jaxpr
+
+
+def _rewritten(
+    jaxpr: Jaxpr, is_linear: Sequence[bool], order: Order, inputs: Sequence[Value], settled: Collection[int] = ()
+) -> Jaxpr | None:
     frame = LinearValues(frozenset(order)).of(jaxpr, is_linear)
     # A rule may read a residual with NumPy, where that is no tracer.
     concrete = {id(v): x for v, x in zip(frame.inputs, inputs) if not frame.read(v) and not isinstance(x, jx.Tracer)}
@@ -50,7 +55,7 @@ def _rewritten(jaxpr: Jaxpr, is_linear: Sequence[bool], order: Order, inputs: Se
         if id(eqn) in frame.inner:
             eqns.append(_with_inner_rewritten(frame, eqn, order))
         else:
-            eqns += _traced(frame, eqn, concrete, order) if _may_sum(frame, eqn) else [eqn]
+            eqns += _traced(frame, eqn, concrete, order) if _may_sum(frame, eqn, settled) else [eqn]
     is_same = all(new is old for new, old in zip(eqns, frame.eqns))
     return None if is_same else like(jaxpr, opened(jaxpr).replace(eqns=eqns))
 
@@ -58,6 +63,8 @@ def _rewritten(jaxpr: Jaxpr, is_linear: Sequence[bool], order: Order, inputs: Se
 @cached_per_jaxpr
 def _rewritten_once(jaxpr: Jaxpr, is_linear: tuple[bool, ...], order: Order) -> Jaxpr | None:
     """JAX too transposes an inner jaxpr once, however often it is called."""
+    if "custom_lin" not in contents(jaxpr).names:
+        return None
     return _rewritten(jaxpr, is_linear, order, getattr(jaxpr, "consts", ()))
 
 
@@ -71,14 +78,14 @@ def _with_inner_rewritten(frame: Frame, eqn: JaxprEqn, order: Order) -> JaxprEqn
     return eqn if is_same else eqn.replace(params=holder.with_jaxprs(eqn.params, jaxprs))
 
 
-def _may_sum(frame: Frame, eqn: JaxprEqn) -> bool:
+def _may_sum(frame: Frame, eqn: JaxprEqn, settled: Collection[int]) -> bool:
     # Which cotangents are symbolic zeros is known only later.
     if eqn.primitive is not jx.custom_lin_p or eqn.params["symbolic_zeros"]:
         return False
     avals = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
     if not all(is_array(aval) and not any(vma.reduced_and_unreduced(aval)) for aval in avals):
         return False
-    linear = [vma.varying(atom.aval) for atom in eqn.invars if frame.read(atom)]
+    linear = [vma.varying(atom.aval) for atom in eqn.invars if frame.read(atom) and id(atom) not in settled]
     is_mixed = any(vma.varying(aval) - axes for axes in set(linear) for aval in avals)
     return is_mixed or bool(linear and marks_on(eqn, Mixed))
 

@@ -124,7 +124,7 @@ def test_inside_the_body_the_sum_is_still_implicit():
 def test_a_residual_that_was_no_tracer_is_none_now():
     seen = []
     step = times_with(lambda saved, g: seen.append(type(saved[2])) or shares(saved, g), lambda h, w: (h, w, np.ones(3)))
-    trace = lambda: jax.make_jaxpr(mapped(lambda x, y, w: jax.grad(lambda w: step(x, w).sum())(w), ()))(X, Y, W)
+    trace = lambda: jax.make_jaxpr(mapped(lambda x, y, w: jax.grad(lambda w: step(x, 2 * w).sum())(w), ()))(X, Y, W)
     trace()
     with jaxshim.disabled("hoist-pvary"):
         trace()
@@ -137,9 +137,9 @@ def test_a_rule_keeps_its_logs():
     logged.defvjp_with_logs(lambda h, w: (h * w, (h, w)), lambda saved, g: (shares(saved, g), {"seen": g}))
 
     def body(x, w):
-        _, pull_back = jax.vjp(lambda w: logged(x[0], w), w)
+        _, pull_back = jax.vjp(lambda w: logged(x[0], 2 * w), w)
         (slope,), logs = pull_back.with_logs(x[0])
         return slope, logs["seen"]
 
     slope, seen = jax.jit(jaxshim.shard_map(body, mesh=MESH, in_specs=(P(AXES), P()), out_specs=(P(), P(AXES))))(X, W)
-    assert_close((slope, seen), ((X * X).sum(0), X.ravel()))
+    assert_close((slope, seen), (2 * (X * X).sum(0), X.ravel()))

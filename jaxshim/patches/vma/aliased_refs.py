@@ -7,7 +7,7 @@ from jaxshim._engine.edits import Edit, entry
 from jaxshim._engine.patch import Patch, Releases
 from jaxshim._hooks.calls import CALL_RULES, Run, every_call
 from jaxshim._jax.calls import Call
-from jaxshim._jax.jaxprs import Value, holds_ref, is_ref
+from jaxshim._jax.jaxprs import Value, holds_ref, is_ref, ref_tracer
 from jaxshim._jax.lines import current_line
 from jaxshim._jax.names import jx
 from jaxshim._jax.recording import Recording, lowest
@@ -22,7 +22,7 @@ def run_distinct(run: Run, _call: Call, *operands: Value) -> list[Value]:
         return run(*operands)
     recording = Recording()
     results = run(*operands)
-    given = [lowest(getattr(x, "_refs", x)) for x in operands if holds_ref(x)]
+    given = [lowest(ref_tracer(x)) for x in operands if holds_ref(x)]
     # Once it is bound, what the body closes over stands among the operands too.
     bound = [eqn.invars for eqn in recording.jaxpr((), ()).eqns if eqn.primitive is jx.shard_map_p]
     for refs in (given, *([atom for atom in atoms if is_ref(atom.aval)] for atoms in bound)):

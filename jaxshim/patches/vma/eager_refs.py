@@ -13,7 +13,7 @@ from jaxshim._engine.edits import Edit, wrap
 from jaxshim._engine.patch import Patch, Releases
 from jaxshim._hooks.eager import eager_equations
 from jaxshim._jax import vma
-from jaxshim._jax.jaxprs import Params, Value, bind, holds_ref, opened, trace
+from jaxshim._jax.jaxprs import Params, Value, bind, holds_ref, opened, ref_tracer, trace
 from jaxshim._jax.lines import current_line
 from jaxshim._jax.modes import EAGER_FRAME
 from jaxshim._jax.names import Names, jx, target
@@ -52,7 +52,7 @@ def process_primitive(wrapped: Any, primitive: Primitive, operands: Sequence[Val
         written: list[int] = []
 
         def run(*values: Value) -> tuple[list[Value], list[Value]]:
-            args = [unwrapped(new_ref(x)) if n in places else x for n, x in enumerate(values)]
+            args = [ref_tracer(new_ref(x)) if n in places else x for n, x in enumerate(values)]
             written.extend(written_in(opened(trace(lambda *args: bind(primitive, args, params), map(jx.typeof, args)))))
             return bind(primitive, args, params), [args[n][...] for n in written]
 
@@ -60,10 +60,6 @@ def process_primitive(wrapped: Any, primitive: Primitive, operands: Sequence[Val
         for position, value in zip(written, contents):
             write(operands[position], value, eager)
     return results if primitive.multiple_results else results[0]
-
-
-def unwrapped(ref: Value) -> Value:
-    return getattr(ref, "_refs", ref)
 
 
 def read(ref: Value) -> Value:

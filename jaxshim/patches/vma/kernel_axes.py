@@ -75,6 +75,8 @@ def bind_pallas(bind: Bind, operands: Sequence[Value], params: Params) -> Any:
     count, noted = len(params["out_avals"]), DECLARED_SHAPES.get()
     DECLARED_SHAPES.set(())
     declared = noted[len(noted) - count :] if len(noted) >= count else [True] * count
+    if all(declared) and all(manual_axes() <= varying(aval) for aval in params["out_avals"]):
+        return bind(*operands, **params)  # There is nothing to add, and reading a kernel takes time.
     if (seen := kernels.output_axes(list(map(axes_of, operands)), params)) is None:
         return bind_kernel("out_avals", declared, bind, operands, params)
     return bind(*operands, **{**params, "out_avals": tuple(map(widened, params["out_avals"], seen))})

@@ -23,6 +23,7 @@ from jaxshim._jax.jaxprs import (
     is_ref,
     jaxprs_in_params,
     opened,
+    ref_tracer,
     trace,
     union,
 )
@@ -91,7 +92,7 @@ def _widen(ref: Value, axes: Axes) -> None:
     contents, params = vma.pvary(names.freeze(ref), axes), _made_with[id(ref)]
     was_empty = jx.empty_ref_p and params.keys() == {"memory_space"}
     wider = new_ref(contents, **params) if was_empty else jx.new_ref_p.bind(contents, **params)
-    _remember(_stand_ins, ref, getattr(wider, "_refs", wider))
+    _remember(_stand_ins, ref, ref_tracer(wider))
 
 
 def _readable(ref: Value, axes: Axes) -> Value:
