@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from jaxshim._engine.edits import Edit, entry, find, shared, wrap, wrap_entry
 from jaxshim._hooks.calls import every_call, from_the_first_call
 from jaxshim._jax import vma
-from jaxshim._jax.jaxprs import NO_AXES, Axes, Value, is_differentiable, union
+from jaxshim._jax.jaxprs import NO_AXES, Axes, Environment, Value, is_differentiable, is_variable, union
 from jaxshim._jax.marks import Mark, current_marks, marking
 from jaxshim._jax.modes import BODY
 from jaxshim._jax.names import jx
@@ -76,18 +76,36 @@ def _backward_pass(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    rewritten = jaxpr
+    rewritten, constants = jaxpr, consts
     if vma.is_checking():
         for _, rewrite in sorted(BEFORE_TRANSPOSING.items()):
             rewritten = rewrite(rewritten, [*consts, *primals_in], cotangents_in)
+        if rewritten.effects and not is_at_least("0.8.2"):
+            rewritten, constants = _with_residuals_varied(rewritten, consts, primals_in)
     if not transform_stack or not _is_in_a_body():  # JAX's own transposes of inner jaxprs pass False.
-        return wrapped(rewritten, transform_stack, consts, primals_in, cotangents_in, *args, **kwargs)
+        return wrapped(rewritten, transform_stack, constants, primals_in, cotangents_in, *args, **kwargs)
     gradient = _gradient(jaxpr, primals_in, cotangents_in)
     with marking(gradient):
-        results = wrapped(rewritten, transform_stack, consts, primals_in, cotangents_in, *args, **kwargs)
+        results = wrapped(rewritten, transform_stack, constants, primals_in, cotangents_in, *args, **kwargs)
     if has_vma():
         _note_replay(gradient, jaxpr, consts, primals_in, cotangents_in, results)
     return results
+
+
+def _with_residuals_varied(
+    jaxpr: Jaxpr, consts: Sequence[Value], primals: Sequence[Value]
+) -> tuple[Jaxpr, list[Value]]:
+    """In a jaxpr with effects, an older backward pass takes every result for linear, even the pvary of a residual."""
+    given = zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *primals])
+    values, eqns, made = Environment(jaxpr, ()), [], []
+    values.update((variable, x) for variable, x in given if not is_linear_input(x))
+    for eqn in jaxpr.eqns:
+        if eqn.primitive is jx.pvary_p and all(atom in values for atom in filter(is_variable, eqn.invars)):
+            values.run(eqn)
+            made += eqn.outvars
+        else:
+            eqns.append(eqn)
+    return jaxpr.replace(constvars=[*jaxpr.constvars, *made], eqns=eqns), [*consts, *values.read(made)]
 
 
 def _gradient(jaxpr: Jaxpr, primals: Sequence[Value], cotangents: Sequence[Value]) -> Gradient:

@@ -149,10 +149,7 @@ class _Rewriter:
         if primitives.pairs_operands_with_results(eqn.primitive):
             return list(map(self._is_wide, eqn.outvars))
         if any(map(self._is_wide, eqn.outvars)):
-            # Where a jaxpr has effects, an older backward pass would take a residual's pvary for a linear value.
-            # The transpose's own operations add that pvary.
-            skips_residuals = has_vma() and not is_at_least("0.8.2")
-            return [not skips_residuals or bool(self._frame.read(atom)) for atom in eqn.invars]
+            return [True] * len(eqn.invars)
         # Inside a varying branch, the device that would hold the whole cotangent of a pinvariant may not be there.
         varies_already = all(self._axes <= vma.varying(result.aval) for result in eqn.outvars)
         takes_wide = varies_already and bool(self._axes & self._frame.context.varying)
