@@ -77,13 +77,16 @@ def _checked_bind(original: Callable[..., Any], switch: Switch) -> Callable[...,
 def _needs_nothing(primitive: Primitive, operands: Sequence[Value], params: Params) -> bool:
     """A short cut for the bulk of all operations."""
     name = name_of(primitive)
-    if name in ARITHMETIC:
-        if len(operands) == 2:
-            return axes_of(operands[0]) == axes_of(operands[1])
-        return len(operands) < 2 or len(set(map(axes_of, operands))) < 2
     if name == "jit":
         return _is_typed_as_traced(opened(params["jaxpr"]).invars, operands)
-    return name == "pvary" and not jx.eager_constant_folding.value and not any(map(axes_of, operands))
+    if name in ARITHMETIC:
+        if len(operands) == 2:
+            first, second = getattr(operands[0], "aval", None), getattr(operands[1], "aval", None)
+            return first is second or varying(first) == varying(second)
+        return len(operands) < 2 or len(set(map(axes_of, operands))) < 2
+    if name == "pvary" and len(operands) == 1:
+        return not jx.eager_constant_folding.value and axes_of(operands[0]).isdisjoint(params["axes"])
+    return False
 
 
 def _is_typed_as_traced(inputs: Sequence[Var], operands: Sequence[Value]) -> bool:
