@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxshim._jax.holders import Held, Holder, Kind, holder_of
 from jaxshim._jax.jaxprs import holds_floats, is_ref, like, opened
+from jaxshim._jax.origins import name_of
 from jaxshim._rules.primitives import pairs_operands_with_results, written_refs
 
 if TYPE_CHECKING:
@@ -75,6 +76,9 @@ class Flow:
 
     def __init__(self) -> None:
         self._frames: dict[Hashable, Frame] = {}
+        self._jits: dict[int, Holder | None] = {}
+        self._calls: dict[tuple[int, Frame], tuple[Holder, Sequence[Frame]]] = {}
+        """Every function of `jax.numpy` is a jit. Their call sites share these, to spare the garbage collector."""
 
     def leaf(self, frame: Frame, eqn: JaxprEqn, operands: Sequence[int], result: Atom) -> int:
         """The fact of one result, or what a ref gains by being written to."""
@@ -111,7 +115,7 @@ class Flow:
         facts.update(zip(map(id, variables), inputs))
         for eqn in frame.eqns:
             operands = list(map(read, eqn.invars))
-            if (holder := holder_of(eqn)) and self.opens(frame, eqn, holder):
+            if (holder := self._holder_of(eqn)) and self.opens(frame, eqn, holder):
                 facts.update(zip(map(id, eqn.outvars), self.holder(frame, eqn, holder, operands)))
                 continue
             if len(eqn.outvars) > 1 and pairs_operands_with_results(eqn.primitive):
@@ -125,6 +129,13 @@ class Flow:
                 frame.written.add(id(ref))
         return frame
 
+    def _holder_of(self, eqn: JaxprEqn) -> Holder | None:
+        if name_of(eqn.primitive) != "jit":
+            return holder_of(eqn)
+        if (key := id(eqn.params["jaxpr"])) not in self._jits:
+            self._jits[key] = holder_of(eqn)
+        return self._jits[key]
+
     def holder(self, frame: Frame, eqn: JaxprEqn, holder: Holder, operands: list[int]) -> list[int]:
         """The facts of an opened equation's results. A loop's jaxprs are run until nothing changes."""
         bases = [None] * len(holder.held) if frame.base is frame else frame.base.inner[id(eqn)][1]
@@ -134,7 +145,7 @@ class Flow:
                 held.jaxpr, held.inputs, tuple(operands), self.context(frame, eqn, holder, held, 0), bases[0]
             )
             if not each.written:
-                frame.inner[id(eqn)] = holder, (each,)
+                frame.inner[id(eqn)] = self._calls.setdefault((id(holder), each), (holder, (each,)))
                 return list(map(each.read, each.outputs))
         results, written = [0] * len(eqn.outvars), set[int]()
         predicate = operands[0] if holder.kind is Kind.COND else 0

@@ -49,8 +49,8 @@ class Network:
             elif not nearer[start]:
                 path.pop()
                 nearer[path[-1]].pop()
-            elif self._room[start][end := nearer[start][-1]]:
-                path.append(end)
+            elif self._room[start][nearer[start][-1]]:
+                path.append(nearer[start][-1])
             else:
                 nearer[start].pop()
 
