@@ -1,7 +1,7 @@
-"""The gradient of a shard_map whose body writes to a ref inside a cond.
+"""The gradient of a shard_map whose body makes a ref.
 
-Its transpose splits the body by partial evaluation, which cannot take such a cond. So the refs,
-which the body made itself, are first turned into plain values.
+Its transpose splits the body by partial evaluation, which cannot take a cond that writes to a ref, and would
+save one that starts from a constant as a residual. So the body's refs are first turned into plain values.
 """
 
 from __future__ import annotations
@@ -22,8 +22,11 @@ names = Names(discharge_state="state.discharge:discharge_state")
 
 
 def partial_eval(wrapped: Callable[..., Any], jaxpr: Any, *args: Any, **kwargs: Any) -> Any:
-    conds = (eqn for eqn in equations(jaxpr) if name_of(eqn.primitive) == "cond")
-    if any(is_ref(v.aval) for eqn in conds for v in eqn.invars) and not any(map(is_ref, jaxpr.in_avals)):
+    has_refs = any(
+        name_of(eqn.primitive) in ("new_ref", "cond") and any(is_ref(v.aval) for v in (*eqn.invars, *eqn.outvars))
+        for eqn in equations(jaxpr)
+    )
+    if has_refs and not any(map(is_ref, jaxpr.in_avals)):
         jaxpr = closed(*names.discharge_state(jaxpr.jaxpr, jaxpr.consts))
     return wrapped(jaxpr, *args, **kwargs)
 
@@ -46,8 +49,9 @@ def probe() -> None:
 
 PATCH = Patch(
     name="ref-gradients",
-    summary="the gradient of a body that writes to a ref inside a cond (with the check off too)",
-    symptom='"State effect not supported in cond partial-eval"',
+    summary="the gradient of a body that makes a ref from a constant, or writes to one inside a cond "
+    "(with the check off too)",
+    symptom='"State effect not supported in cond partial-eval", or "mutable array references cannot be returned"',
     requires={"jax": Releases("0.7.1", "0.9.2")},
     needs=("ref-axes",),
     edits=edits,
