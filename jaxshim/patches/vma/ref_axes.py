@@ -30,7 +30,7 @@ from jaxshim._jax.jaxprs import (
 from jaxshim._jax.lines import current_line
 from jaxshim._jax.names import Names, jx
 from jaxshim._jax.origins import unwrapped
-from jaxshim._jax.releases import jax, lax
+from jaxshim._jax.releases import is_at_least, jax, lax
 from jaxshim._jax.vma import axes_of, varying, widened, with_varying
 from jaxshim._probing import data, expect, mapped
 from jaxshim._rules.refusals import refusal
@@ -89,7 +89,8 @@ def _written_by_binding(bind: Bind, operands: Sequence[Value], params: Params) -
 
 
 def _widen(ref: Value, axes: Axes) -> None:
-    contents, params = vma.pvary(names.freeze(ref), axes), _made_with[id(ref)]
+    held = names.freeze(ref) if is_at_least("0.8") else ref[...]  # Before that, vmap has no rule for freeze.
+    contents, params = vma.pvary(held, axes), _made_with[id(ref)]
     was_empty = jx.empty_ref_p and params.keys() == {"memory_space"}
     wider = new_ref(contents, **params) if was_empty else jx.new_ref_p.bind(contents, **params)
     _remember(_stand_ins, ref, ref_tracer(wider))

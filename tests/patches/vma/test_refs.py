@@ -110,10 +110,10 @@ def test_widened_ref_leaks_no_tracer():
 
 
 @since("0.7.2")
-def test_gradient_through_a_ref_that_starts_from_a_constant():
+def test_transformations_of_a_ref_that_starts_from_a_constant():
     def body(x, y, w):
         ref = new_ref(jnp.zeros(3))
         ref[...] = jnp.sin(w * x)
         return ref[...]
 
-    assert_right(body, "grad grad-of-jit", plain=lambda x, y, w: jnp.sin(w * x))
+    assert_right(body, "grad grad-of-jit vmap", plain=lambda x, y, w: jnp.sin(w * x))
