@@ -34,7 +34,8 @@ DISTINCT = sorted(
 
 nox.options.default_venv_backend = "uv"
 nox.options.error_on_missing_interpreters = True
-nox.options.sessions = ["lint", f"tests({RELEASES[0]})", "contracts"]
+# JAX 0.7 has `check_vma` and refs, but still the older backward pass.
+nox.options.sessions = ["lint", f"tests({RELEASES[0]})", "tests(0.7.2)", "contracts"]
 
 
 def on_each(releases):
