@@ -80,7 +80,9 @@ def reference(body, varies=AXES, collectives=False):
 def lowered(function):
     """The program's text, without the marks that XLA needs on every loop before JAX 0.4.32."""
     with jaxshim.disabled("while-sharding"):
-        return jax.jit(function).lower(X, Y, W).as_text()
+        text = jax.jit(function).lower(X, Y, W).as_text()
+    # Before JAX 0.6 a psum's axes come out of a set, so their order follows the process's hash seed.
+    return text.replace("dense<[[0, 2, 1, 3]]>", "dense<[[0, 1, 2, 3]]>")
 
 
 @functools.cache
