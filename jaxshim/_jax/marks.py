@@ -47,6 +47,11 @@ def marked(eqn: JaxprEqn, mark: Mark) -> JaxprEqn:
     return eqn.replace(source_info=eqn.source_info.replace(name_stack=stack))
 
 
+def unmarked(eqn: JaxprEqn) -> JaxprEqn:
+    """It keeps its line, and loses its marks and scopes."""
+    return eqn.replace(source_info=eqn.source_info.replace(name_stack=jx.NameStack()))
+
+
 def marks_on(eqn: JaxprEqn, *kinds: type[MarkType]) -> list[MarkType]:
     """Outermost first."""
     return [each for each in eqn.source_info.name_stack.stack if isinstance(each, kinds)]

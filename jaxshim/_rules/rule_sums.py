@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxshim._jax import vma
 from jaxshim._jax.jaxprs import Axes, Value, at, cached_per_jaxpr, call, is_array, is_variable, like, opened, trace
-from jaxshim._jax.marks import marks_on
+from jaxshim._jax.marks import marks_on, unmarked
 from jaxshim._jax.names import jx
 from jaxshim._jax.origins import OWN, name_of
 from jaxshim._jax.releases import jax
@@ -108,11 +108,8 @@ def _traced(frame: Frame, eqn: JaxprEqn, concrete: Mapping[int, Value], order: O
     pvarys = {rule.owners[n]: pvary_eqn(eqn.invars[rule.owners[n]], axes, order, eqn) for n, axes in summed.items()}
     operands = [pvarys[n].outvars[0] if n in pvarys else atom for n, atom in enumerate(eqn.invars)]
     params = {"rule": rule, "out_avals": tuple(result.aval for result in eqn.outvars)}
-    source = eqn.source_info.replace(name_stack=jx.NameStack())  # The rule's own equations have its marks.
-    return [
-        *pvarys.values(),
-        eqn.replace(primitive=_traced_rule_p(), invars=operands, params=params, source_info=source),
-    ]
+    # The rule's own equations have its marks.
+    return [*pvarys.values(), unmarked(eqn).replace(primitive=_traced_rule_p(), invars=operands, params=params)]
 
 
 def _trace_rule(frame: Frame, eqn: JaxprEqn, concrete: Mapping[int, Value]) -> _Rule:

@@ -21,7 +21,7 @@ from jaxshim._jax.jaxprs import (
     opened,
     unary_eqn,
 )
-from jaxshim._jax.marks import marked, marks_on
+from jaxshim._jax.marks import marked, marks_on, unmarked
 from jaxshim._jax.names import jx
 from jaxshim._jax.origins import name_of, unwrapped
 from jaxshim._jax.releases import has_vma, is_at_least
@@ -71,8 +71,7 @@ class _Widening:
         """Every call site gets the same object, in later gradients too. Otherwise JAX would compile it each time."""
         known = self._versions_of(frame).jaxprs
         if wide_outputs not in known:
-            unmarked = holder.replace(source_info=holder.source_info.replace(name_stack=jx.NameStack()))
-            jaxpr = _Rewriter(self, frame).jaxpr(wide_outputs, unmarked)
+            jaxpr = _Rewriter(self, frame).jaxpr(wide_outputs, unmarked(holder))
             known[wide_outputs] = None if jaxpr is frame.jaxpr else jaxpr
         return known[wide_outputs] or frame.jaxpr
 
