@@ -23,11 +23,12 @@ Definition = tuple[str, str]
 def names_used_by(patch_module: str) -> set[str]:
     """The attributes of `jx` in all the code that the module's PATCH leads to, but for its probe."""
     found: set[str] = set()
-    pending = [(patch_module, "PATCH")]
-    for definition in pending:
-        names, others = _uses(definition)
+    pending, seen = [(patch_module, "PATCH")], set[Definition]()
+    while pending:
+        names, others = _uses(pending.pop())
         found |= names
-        pending += others.difference(pending)
+        pending += others - seen
+        seen |= others
     return found
 
 
