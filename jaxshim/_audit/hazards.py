@@ -28,8 +28,8 @@ _SAME_WITH_THE_CHECK = (
     | primitives.CASTS
     | primitives.REF_OPERATIONS
     | primitives.COLLECTIVES
-    | {"axis_index", "jit", "closed_call", "eval_jaxpr", "checkpoint", "cond", "scan", "while", "shard_map"}
-    | {"custom_jvp_call", "debug_callback", "debug_print"}
+    | primitives.PLAIN_HOLDERS
+    | {"axis_index", "while", "shard_map", "debug_callback", "debug_print"}
 )
 """Their transposes are linear, so it is all one where a cotangent is summed."""
 

@@ -27,7 +27,7 @@ from jaxshim._jax.recording import Recording
 from jaxshim._jax.releases import np
 from jaxshim._rules import primitives
 from jaxshim._rules.contents import contents_of
-from jaxshim._rules.flow import Frame, Reach
+from jaxshim._rules.flow import AxisBits, Frame, Reach
 from jaxshim._rules.gradients import Gradient, Sum
 from jaxshim._rules.linearity import DEPENDS, OFFSET, Linearity, first_nonlinear
 from jaxshim._rules.refusals import for_this_check, refusal
@@ -68,10 +68,10 @@ class Forward(Mark):
             self.read_jaxpr(recording.jaxpr((), results), sizes)
 
     def read_jaxpr(self, jaxpr: Jaxpr, sizes: Mapping[Hashable, int]) -> None:
-        mesh_axes, bits = frozenset(sizes), {axis: 1 << n for n, axis in enumerate(sizes)}
-        exchanges = Reach(lambda _, eqn: sum(map(bits.__getitem__, primitives.exchange_axes(eqn, mesh_axes))))
+        mesh_axes, bits = frozenset(sizes), AxisBits(sizes)
+        exchanges = Reach(lambda _, eqn: bits.fact(primitives.exchange_axes(eqn, mesh_axes)))
         top = exchanges.run(jaxpr, [0] * len(opened(jaxpr).invars))
-        self.exchanged = [frozenset(axis for axis in sizes if top.read(atom) & bits[axis]) for atom in top.outputs]
+        self.exchanged = [bits.axes(top.read(atom)) for atom in top.outputs]
         self.meeting = meeting_axes(jaxpr, mesh_axes)
         gradients = contents_of(top.eqns).marked(Gradient)
         sums = [eqn for _, eqn in top.leaves() if _is_sum(eqn) and marks_on(eqn, Sum)] if gradients else []

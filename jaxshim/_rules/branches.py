@@ -33,8 +33,8 @@ _HARMLESS = (
     primitives.ARITHMETIC
     | primitives.PASSING
     | primitives.BACKWARD_RULES
-    | {"pvary", "jit", "closed_call", "eval_jaxpr", "checkpoint", "custom_jvp_call", "cond", "scan"}
-    | {"custom_linear_solve", "note"}
+    | primitives.PLAIN_HOLDERS
+    | {"pvary", "custom_linear_solve", "note"}
 )
 """Moved work runs though no device may want it, so it must end, raise nothing and wait for no one."""
 

@@ -16,7 +16,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from jaxshim._jax.holders import Held, Holder, Kind, holder_of
-from jaxshim._jax.jaxprs import holds_floats, is_ref, like, opened
+from jaxshim._jax.jaxprs import Axes, holds_floats, is_ref, like, opened
 from jaxshim._jax.origins import name_of
 from jaxshim._rules.primitives import pairs_operands_with_results, written_refs
 
@@ -26,6 +26,20 @@ if TYPE_CHECKING:
 
 def joined(facts: Iterable[int]) -> int:
     return functools.reduce(operator.or_, facts, 0)
+
+
+class AxisBits:
+    """Sets of mesh axes as facts, with a bit for each axis. Other names have none."""
+
+    def __init__(self, axes: Iterable[Hashable]) -> None:
+        self._bits = {axis: 1 << n for n, axis in enumerate(axes)}
+        self.every: Axes = frozenset(self._bits)
+
+    def fact(self, axes: Iterable[Hashable]) -> int:
+        return joined(self._bits.get(axis, 0) for axis in axes)
+
+    def axes(self, fact: int) -> Axes:
+        return frozenset(axis for axis, bit in self._bits.items() if fact & bit)
 
 
 class Frame:

@@ -56,7 +56,10 @@ PASSING = _table("device_put optimization_barrier shard_alike")
 """Each result is its own operand."""
 CASTS = _table("pvary pvary_later pinvariant agreed preduced reduced_vary_cast vary_unreduced_cast")
 """They change only the type."""
-REF_OPERATIONS = _table("new_ref freeze get swap addupdate")
+REF_WRITES = _table("swap addupdate")
+REF_OPERATIONS = REF_WRITES | _table("new_ref freeze get")
+PLAIN_HOLDERS = _table("jit closed_call eval_jaxpr checkpoint custom_jvp_call cond scan")
+"""They only run their jaxprs, a bounded number of times, and have no backward rule of the user's."""
 
 SUMS = _table("psum psum_invariant")
 REDUCTIONS = SUMS | _table("pmax pmin")
@@ -79,7 +82,7 @@ BACKWARD_RULES = _table("""
 """)
 _LINEAR = ADDITIVE | PASSING | CASTS | REF_OPERATIONS | LINEAR_COLLECTIVES | _table("open_gate close_gate weigh")
 _SILENT = ARITHMETIC | PASSING | CASTS | REF_OPERATIONS | _table("axis_index")
-_CALLS = _table("jit closed_call eval_jaxpr checkpoint custom_jvp_call custom_vjp_call cond scan while note")
+_CALLS = PLAIN_HOLDERS | _table("custom_vjp_call while note")
 
 
 class Declaration(NamedTuple):
@@ -185,7 +188,7 @@ def written_refs(eqn: JaxprEqn) -> list[int]:
     """The positions of the refs that it may write to. Unless its effects say which, that is all of them."""
     name = name_of(eqn.primitive)
     if name in REF_OPERATIONS:
-        return [0] * (name in ("swap", "addupdate"))
+        return [0] * (name in REF_WRITES)
     refs = [n for n, atom in enumerate(eqn.invars) if is_ref(atom.aval)]
     effects = [effect for effect in eqn.effects if isinstance(effect, jx.RefEffect)]
     # From JAX 0.10, an effect names its ref by the variable and not by the position.

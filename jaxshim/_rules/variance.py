@@ -19,7 +19,7 @@ from jaxshim._jax.names import jx
 from jaxshim._jax.origins import OWN, name_of
 from jaxshim._jax.releases import has_vma
 from jaxshim._rules import primitives
-from jaxshim._rules.flow import Flow, Frame, joined
+from jaxshim._rules.flow import AxisBits, Flow, Frame, joined
 from jaxshim._rules.gradients import Added, Gradient, InRule, Written
 
 if TYPE_CHECKING:
@@ -82,8 +82,8 @@ class Variance(Flow):
         self.sizes, self.mesh_axes = sizes, frozenset(sizes)
         self.split = frozenset(axis for axis, size in sizes.items() if size > 1)
         """The axes along which anything can differ at all."""
-        self._bit = {axis: 1 << n for n, axis in enumerate(sizes)}
-        self._mask = functools.cache(self._bits_for)
+        self._bits = AxisBits(sizes)
+        self._mask, self._axes = functools.cache(self._bits_for), functools.cache(self._bits.axes)
         self._only_decided: dict[Frame, Axes] = {}
         facts = [
             self._mask(axes, *TYPES, *VALUES) | self._mask(vma.varying(variable.aval), *TYPES)
@@ -106,14 +106,12 @@ class Variance(Flow):
         return self.axes_in(fact, Sense.DECIDED) - self.axes_in(fact, Sense.STOCK)
 
     def axes_in(self, fact: int, sense: Sense) -> Axes:
-        bits = fact >> sense * len(self._bit)
-        return frozenset(axis for axis, bit in self._bit.items() if bits & bit) if bits else NO_AXES
+        return self._axes(fact >> sense * len(self.sizes))
 
     def _bits_for(self, axes: Axes, *senses: Sense) -> int:
         return sum(
-            self._bit[axis] << sense * len(self._bit)
+            self._bits.fact(axes & self.split if sense in VALUES else axes) << sense * len(self.sizes)
             for sense in senses
-            for axis in axes & (self.split if sense in VALUES else self.mesh_axes)
         )
 
     def constant(self, atom: Atom) -> int:

@@ -8,7 +8,7 @@ gradient: a share that passes for the whole is never summed, and a whole that pa
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from jaxshim._jax import vma
@@ -16,7 +16,7 @@ from jaxshim._jax.jaxprs import Axes, Params, equations, jaxprs_in_params, opene
 from jaxshim._jax.names import jx
 from jaxshim._jax.origins import name_of
 from jaxshim._rules import primitives
-from jaxshim._rules.flow import Flow, Frame, joined
+from jaxshim._rules.flow import AxisBits, Flow, Frame, joined
 
 if TYPE_CHECKING:
     from jax._src.core import Atom, JaxprEqn
@@ -24,24 +24,21 @@ if TYPE_CHECKING:
 _IN_KERNELS = """
     program_id num_programs multiple_of max_contiguous masked_load masked_swap reciprocal roll repeat bitcast delay
     dma_start dma_wait semaphore_signal semaphore_wait semaphore_read atomic_rmw atomic_cas debug_print debug_callback
-    jit closed_call eval_jaxpr custom_jvp_call custom_vjp_call checkpoint cond scan while run_scoped run_state
-    axis_index
+    custom_vjp_call while run_scoped run_state axis_index
 """
-_LOCAL = primitives.ARITHMETIC | primitives.REF_OPERATIONS | primitives.CASTS | set(_IN_KERNELS.split())
+_LOCAL = primitives.ARITHMETIC.union(
+    primitives.REF_OPERATIONS, primitives.CASTS, primitives.PLAIN_HOLDERS, _IN_KERNELS.split()
+)
 """They stay on one device, unless an effect says otherwise."""
 
 
 def output_axes(operands: Sequence[Axes], params: Params) -> list[Axes] | None:
     """None if the kernel may communicate, or its operands cannot be told apart."""
-    bits = {axis: 1 << n for n, axis in enumerate(vma.manual_sizes())}
+    bits = AxisBits(vma.manual_sizes())
     kernels = list(jaxprs_in_params(params))
-    if not all(_is_local(eqn, frozenset(bits)) for kernel in kernels for eqn in equations(kernel)):
+    if not all(_is_local(eqn, bits.every) for kernel in kernels for eqn in equations(kernel)):
         return None
-    flow, facts, count = (
-        _Reads(bits),
-        [sum(bits.get(axis, 0) for axis in axes) for axes in operands],
-        len(params["out_avals"]),
-    )
+    flow, facts, count = _Reads(bits), list(map(bits.fact, operands)), len(params["out_avals"])
     grid, outputs = params.get("grid_mapping"), [0] * count
     for operand, output in dict(params["input_output_aliases"]).items():
         outputs[output] |= facts[operand + (grid.num_dynamic_grid_bounds if grid else 0)]
@@ -62,7 +59,7 @@ def output_axes(operands: Sequence[Axes], params: Params) -> list[Axes] | None:
             top = flow.run(kernel, refs := refs + [0] * (len(opened(kernel).invars) - len(refs)))
             refs = list(map(top.read, top.inputs))
         if refs == before:
-            return [frozenset(a for a, bit in bits.items() if fact & bit) for fact in refs[len(facts) :][:count]]
+            return list(map(bits.axes, refs[len(facts) :][:count]))
 
 
 def _is_local(eqn: JaxprEqn, mesh_axes: Axes) -> bool:
@@ -78,11 +75,11 @@ def _is_local(eqn: JaxprEqn, mesh_axes: Axes) -> bool:
 class _Reads(Flow):
     """A fact has a bit for each axis."""
 
-    def __init__(self, bits: dict[Hashable, int]) -> None:
+    def __init__(self, bits: AxisBits) -> None:
         super().__init__()
         self._bits = bits
 
     def leaf(self, frame: Frame, eqn: JaxprEqn, operands: Sequence[int], result: Atom) -> int:
         if "sem" in str(getattr(getattr(result.aval, "inner_aval", None), "dtype", "")):  # It holds no data.
             return 0
-        return joined(operands) | self._bits.get(eqn.params.get("axis_name"), 0)
+        return joined(operands) | self._bits.fact([eqn.params.get("axis_name")])

@@ -9,7 +9,7 @@ from jaxshim._jax.holders import Kind, holder_of
 from jaxshim._jax.jaxprs import NO_AXES, Axes, Value, cached_per_jaxpr, is_ref, jaxprs_in_params, opened, union
 from jaxshim._jax.origins import name_of
 from jaxshim._jax.releases import is_at_least, jax
-from jaxshim._rules.primitives import named_axes, written_refs
+from jaxshim._rules.primitives import REF_WRITES, named_axes, written_refs
 
 if TYPE_CHECKING:
     from jax._src.core import Atom, Jaxpr, JaxprEqn, Primitive
@@ -20,7 +20,7 @@ def new_ref(contents: Value, **options: Any) -> Value:
 
 
 def is_write(primitive: Primitive) -> bool:
-    return name_of(primitive) in ("swap", "addupdate")
+    return name_of(primitive) in REF_WRITES
 
 
 @cached_per_jaxpr
