@@ -77,6 +77,16 @@ def reference(body, varies=AXES, collectives=False):
     return run
 
 
+def rule(forward, backward, save=lambda *args: args):
+    f = jax.custom_vjp(forward)
+    f.defvjp(lambda *args: (f(*args), save(*args)), backward)
+    return f
+
+
+def unary_rule(forward, backward):
+    return rule(forward, lambda saved, g: (backward(*saved, g),))
+
+
 def lowered(function):
     """The program's text, without the marks that XLA needs on every loop before JAX 0.4.32."""
     with jaxshim.disabled("while-sharding"):

@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxshim
 from programs import generate
-from support import AXES, LINE, W, X, Y, assert_close, check_vma, gradient, mapped, since
+from support import AXES, LINE, W, X, Y, assert_close, check_vma, gradient, mapped, since, unary_rule
 
 WHOLE = P()
 ONE = Mesh(np.array(jax.devices()[:1]), ("i",))
@@ -34,19 +34,13 @@ def message(kind, function, *args):
     return found
 
 
-def rule(forward, backward):
-    f = jax.custom_vjp(forward)
-    f.defvjp(lambda v: (f(v), v), lambda v, g: (backward(v, g),))
-    return f
-
-
 def shapes(*arrays):
     return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
 
 
-leave = rule(lambda v: lax.psum(v, "i"), lambda v, g: g + 0 * v)
-clip = rule(lambda v: v, lambda _, g: g.clip(-3, 3))
-fused = rule(jnp.tanh, lambda v, g: g * (1 - jnp.tanh(v) ** 2))
+leave = unary_rule(lambda v: lax.psum(v, "i"), lambda v, g: g + 0 * v)
+clip = unary_rule(lambda v: v, lambda _, g: g.clip(-3, 3))
+fused = unary_rule(jnp.tanh, lambda v, g: g * (1 - jnp.tanh(v) ** 2))
 megatron = lambda x, w: leave((x * w).sum())
 harmless = lambda x, w: lax.psum((fused(w) * fused(x)).sum(), "i")
 
@@ -75,7 +69,7 @@ def test_a_wrong_gradient_names_the_argument_the_factor_the_axis_and_the_cure():
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_wrong_gradient_with_the_check_on_along_one_of_two_axes(dtype):
-    doubled = rule(jnp.sin, lambda v, g: 2 * g * jnp.cos(v))
+    doubled = unary_rule(jnp.sin, lambda v, g: 2 * g * jnp.cos(v))
     body = lambda x, y, w: (doubled(x * w) + y).astype("float32")
     text = message("wrong-gradient", mapped(body), *[each.astype(dtype) for each in (X, Y, W)])
     assert "for x, w is 2 times" in text and "'i' or 'j'" in text
@@ -89,9 +83,9 @@ def test_a_weight_that_the_body_closes_over_is_tried_too():
 @pytest.mark.parametrize(
     "estimator",
     [
-        rule(lambda v: jnp.round(v), lambda _, g: g),
-        rule(jnp.sign, lambda _, g: g),
-        rule(lambda v: v, lambda _, g: -g),
+        unary_rule(lambda v: jnp.round(v), lambda _, g: g),
+        unary_rule(jnp.sign, lambda _, g: g),
+        unary_rule(lambda v: v, lambda _, g: -g),
         clip,
     ],
     ids=["round", "sign", "reversed", "clipped"],
@@ -150,7 +144,7 @@ def test_what_may_hang_is_not_run(caller):
 
 
 def test_a_backward_rule_that_may_hang_is_not_run():
-    summing = rule(lambda v: v, lambda _, g: lax.psum(g, "i"))
+    summing = unary_rule(lambda v: v, lambda _, g: lax.psum(g, "i"))
     body = lambda x, w: lax.cond(x[0, 0] > 0, summing, lambda v: v, x)
     assert "may-hang" in kinds(jax.jit(over_i(body, P("i"))))
 
@@ -180,7 +174,7 @@ def test_under_a_context_mesh(kind):
 
 
 def test_an_axis_of_size_one_is_judged_as_a_larger_one():
-    summed = rule(lambda v: v, lambda _, g: lax.psum(g, "i"))
+    summed = unary_rule(lambda v: v, lambda _, g: lax.psum(g, "i"))
     assert kinds(over_i(lambda x, w: x.sum(), mesh=ONE)) == {"false-claim"}
     assert kinds(over_i(harmless, mesh=ONE)) == {"can-check"}
     for body in (megatron, lambda x, w: lax.psum(x * clip(w), "i"), lambda x, w: lax.psum(x * summed(w), "i")):

@@ -7,17 +7,11 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import jaxshim
-from support import AXES, MESH, W, X, Y, assert_right, check_vma, gradient, mapped
-
-
-def rule(forward, backward, save=lambda *args: args):
-    f = jax.custom_vjp(forward)
-    f.defvjp(lambda *args: (f(*args), save(*args)), backward)
-    return f
+from support import AXES, MESH, W, X, Y, assert_right, check_vma, gradient, mapped, rule, unary_rule
 
 
 def on_identity(backward):
-    return rule(lambda v: v, lambda saved, g: (backward(*saved, g),))
+    return unary_rule(lambda v: v, backward)
 
 
 def in_a_varying_branch(f):

@@ -88,6 +88,21 @@ def test_the_fix_for_that_gives_the_same_numbers_everywhere():
     assert_close(run(lambda x, w: jax.grad(loss)(x), P("i")), jax.grad(lambda x: (x * x).sum() ** 2)(ROWS))
 
 
+def newton_step(reduce):
+    """It is not linear in the gradient, so a pmean of its result would be wrong."""
+    return lambda x, w: w - 1 / reduce(jax.grad(lambda w: lax.pmean((w * x).sum(), "i"))(w))
+
+
+@check_rep
+def test_false_claim_on_a_gradient_is_told_to_average_the_gradient():
+    with pytest.raises(ValueError, match=r"own gradient at \S*test_inner_gradients.py:\d+.*lax.pmean\(gradient, 'i'\)"):
+        run(newton_step(lambda g: g), P())
+
+
+def test_that_advice_gives_the_right_number_everywhere():
+    assert_close(run(newton_step(lambda g: lax.pmean(g, "i")), P()), 1 - 1 / ROWS.mean())
+
+
 def test_descent_from_a_constant_is_each_devices_own_or_refused():
     def body(x, w):
         step = lambda z, _: (z - 0.5 * jax.grad(lambda z: ((z - x) ** 2).sum() / 2)(z) + 0 * x, None)
