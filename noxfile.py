@@ -19,6 +19,7 @@ CHEX = {"0.4.26": "0.1.86", "0.4.34": "0.1.90", "0.8.2": "0.1.91", "0.12.2": "0.
 LIBRARIES = {
     "0.4.26": ["wrapt==1.15.0", "packaging==22.0"],  # the lowest that are declared
     "0.4.34": ["optax", "diffrax", "flax"],
+    "0.11.2": ["flax"],  # Its nnx does not import on 0.12.2.
     "0.12.2": ["optax", "diffrax", "flax"],
 }
 

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 import jaxshim
 from support import LINE, ROOT, assert_close
 
+pytest.importorskip("flax")
 try:
     from flax import nnx
 except (ImportError, AttributeError) as error:  # It lags behind the newest JAX.
