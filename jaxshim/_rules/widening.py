@@ -148,7 +148,9 @@ class _Rewriter:
         if primitives.pairs_operands_with_results(eqn.primitive):
             return list(map(self._is_wide, eqn.outvars))
         if any(map(self._is_wide, eqn.outvars)):
-            return [True] * len(eqn.invars)
+            # A backward rule may use a literal residual in a shape, so no pvary may turn that into a tracer.
+            has_residuals = name_of(eqn.primitive) == "custom_lin"
+            return [not has_residuals or is_variable(atom) or bool(self._frame.read(atom)) for atom in eqn.invars]
         # Inside a varying branch, the device that would hold the whole cotangent of a pinvariant may not be there.
         varies_already = all(self._axes <= vma.varying(result.aval) for result in eqn.outvars)
         takes_wide = varies_already and bool(self._axes & self._frame.context.varying)

@@ -118,8 +118,14 @@ class Backward:
         return marking(Mixed()) if len(set(self._operands)) > 1 else contextlib.nullcontext()
 
     def run(self, *tracers: Value) -> list[Value]:
+        count = len(self.inputs) - len(self.forward.exchanged)
         with marking(InRule()):
-            return self._run(untraced(tracers))
+            return self._run([*map(self._as_saved, tracers[:count]), *untraced(tracers[count:])])
+
+    def _as_saved(self, residual: Value) -> Value:
+        """A constant, such as a length, must be no tracer, since the rule may use it in a shape or with NumPy."""
+        is_wrapped_constant = isinstance(residual, jx.RewriteTracer) and not isinstance(residual.val, jx.Tracer)
+        return residual.val if is_wrapped_constant and not any(axes_of(self._mesh, [residual])) else residual
 
     def _run(self, args: Sequence[Value]) -> list[Value]:
         actual = axes_of(self._mesh, args)
