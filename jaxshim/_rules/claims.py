@@ -15,7 +15,18 @@ from typing import TYPE_CHECKING
 
 from jaxshim._jax import vma
 from jaxshim._jax.identities import agreed_p
-from jaxshim._jax.jaxprs import NO_AXES, Value, evaluate, in_order, is_differentiable, opened, trace, unary_eqn
+from jaxshim._jax.jaxprs import (
+    NO_AXES,
+    Axes,
+    Value,
+    evaluate,
+    in_order,
+    is_differentiable,
+    is_variable,
+    opened,
+    trace,
+    unary_eqn,
+)
 from jaxshim._jax.lines import line_of
 from jaxshim._jax.marks import Flag, marks_on
 from jaxshim._jax.names import jx
@@ -43,13 +54,16 @@ class Claimed(Flag):
     """On the pinvariant of a proven claim."""
 
 
-def safe_to_transpose(jaxpr: Jaxpr, is_linear: Sequence[bool], sizes: Mapping[Hashable, int]) -> Jaxpr:
+def safe_to_transpose(
+    jaxpr: Jaxpr, is_linear: Sequence[bool], sizes: Mapping[Hashable, int], input_axes: Sequence[Axes] = ()
+) -> Jaxpr:
+    """With `check_rep` no type tells along which axes the inputs vary, so `input_axes` must."""
     if Claimed() not in contents(jaxpr).marks:
         return jaxpr
     for axis in (axis for axis, size in sizes.items() if size > 1):
         top = LinearValues(frozenset(sizes)).of(jaxpr, is_linear)
-        # With `check_rep` no type tells, but an input that is replicated gets a pvary before it counts.
-        inputs = [top.read(v) and (axis in vma.varying(v.aval) or not has_vma()) for v in top.inputs]
+        types = [vma.varying(v.aval) for v in top.inputs] if has_vma() else input_axes
+        inputs = [top.read(v) and axis in types[n] for n, v in enumerate(top.inputs)]
         jaxpr = _Region(axis, sizes, _differing(top, inputs, axis)).rewritten()
     return jaxpr
 
@@ -130,7 +144,10 @@ class _Region(BackwardFlow):
 
 def _transposed(eqn: JaxprEqn, linear: Sequence[int]) -> tuple[Jaxpr, list[int]]:
     """From the residuals and then the cotangents. Also which of the linear operands each output belongs to."""
-    alone = trace(lambda *operands: evaluate(eqn, operands), [atom.aval for atom in eqn.invars])
+    # A backward rule may use a literal residual in a shape, so that stays a literal.
+    literals = {n: atom.val for n, atom in enumerate(eqn.invars) if not is_variable(atom) and n not in linear}
+    bind = lambda *operands: evaluate(eqn, [literals.get(n, x) for n, x in enumerate(operands)])
+    alone = trace(bind, [atom.aval for atom in eqn.invars])
     residuals = [atom.aval for n, atom in enumerate(eqn.invars) if n not in linear]
     owners: list[int] = []
 

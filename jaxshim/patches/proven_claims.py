@@ -39,7 +39,8 @@ def transpose(wrapped: Callable[..., Any], cotangents: Any, *operands: Any, jaxp
     """The same with `check_rep`."""
     sizes = calls.manual_sizes(params)
     with jx.extend_axis_env(sizes.items()):
-        jaxpr = _rules.claims.safe_to_transpose(jaxpr, list(map(is_linear_input, operands)), sizes)
+        is_linear = list(map(is_linear_input, operands))
+        jaxpr = _rules.claims.safe_to_transpose(jaxpr, is_linear, sizes, calls.input_axes(params))
     return wrapped(cotangents, *operands, jaxpr=jaxpr, **params)
 
 
