@@ -87,6 +87,10 @@ def unary_rule(forward, backward):
     return rule(forward, lambda saved, g: (backward(*saved, g),))
 
 
+def twice(step, start):
+    return jax.lax.scan(lambda carry, _: (step(carry), None), start, None, length=2)[0]
+
+
 def lowered(function):
     """The program's text, without the marks that XLA needs on every loop before JAX 0.4.32."""
     with jaxshim.disabled("while-sharding"):

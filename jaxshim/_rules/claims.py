@@ -5,39 +5,35 @@
 The transpose of `pinvariant` gives the whole cotangent to the first device and zeros to the others. Those are
 shares, and the transpose of the all_gather sums them. That is right as long as `f` is linear in them, which a backward
 rule or an iterative solver need not be. If such a leaf is local, every device gets the sum and the first keeps
-what the leaf makes of it. If it is not, the gradient is refused.
+what the leaf makes of it. If it is not, the gradient is refused. A leaf may also have operands and results that are
+replicated or sharded, so its own transpose tells which of them the shares reach.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, NoReturn
 
 from jaxshim._jax import vma
 from jaxshim._jax.identities import agreed_p
 from jaxshim._jax.jaxprs import (
     NO_AXES,
     Axes,
-    Value,
-    evaluate,
     in_order,
-    is_differentiable,
-    is_variable,
-    opened,
-    trace,
     unary_eqn,
 )
 from jaxshim._jax.lines import line_of
-from jaxshim._jax.marks import Flag, marks_on
+from jaxshim._jax.marks import Flag, marked, marks_on
 from jaxshim._jax.names import jx
 from jaxshim._jax.origins import name_of
 from jaxshim._jax.releases import has_vma
 from jaxshim._rules import primitives
 from jaxshim._rules.contents import contents
 from jaxshim._rules.flow import BackwardFlow, Frame, Reach, rebuilt
-from jaxshim._rules.gradients import is_absent
+from jaxshim._rules.gradients import Agreed
 from jaxshim._rules.linear_jaxprs import LinearValues
 from jaxshim._rules.linearity import DEPENDS, NONLINEAR, OFFSET, Shares
+from jaxshim._rules.pullbacks import Pullback
 from jaxshim._rules.refusals import refusal
 from jaxshim._rules.variance import Variance
 
@@ -48,6 +44,8 @@ if TYPE_CHECKING:
 _USED = 1
 _HOLDS_SHARES = 2
 """Its cotangent holds the shares that a claim has made."""
+_OWN = 4
+"""Each device may have a cotangent of its own for it, from some other use."""
 
 
 class Claimed(Flag):
@@ -87,76 +85,88 @@ class _Region(BackwardFlow):
         """`differing` tells which linear values may differ between the devices, and its base which are linear."""
         super().__init__()
         self._axis, self._sizes = axis, sizes
-        self._top = self.run(differing, [_USED] * len(differing.outputs))
+        self._pullbacks: dict[tuple[int, tuple[int, ...]], Pullback] = {}
+        self._top = self.run(differing, [_USED | _OWN] * len(differing.outputs))
 
     def leaf(self, frame: Frame, eqn: JaxprEqn, results: int, position: int) -> int:
-        if not frame.base.base.read(eqn.invars[position]):
+        if not results or not frame.base.base.read(eqn.invars[position]):
             return 0
-        if name_of(eqn.primitive) == "pinvariant" and marks_on(eqn, Claimed) and self._axis in eqn.params["axes"]:
+        name = name_of(eqn.primitive)
+        if name == "pinvariant" and marks_on(eqn, Claimed) and self._axis in eqn.params["axes"]:
             return results | _HOLDS_SHARES
-        return results & ~_HOLDS_SHARES if _equalizes(eqn, self._axis) else results
+        if _equalizes(eqn, self._axis):
+            return _USED if name == "pvary" else _USED | _OWN
+        if (pullback := self._pullback(frame, eqn)) and position not in self._taking_shares(frame, pullback):
+            return _USED | _OWN
+        # Old JAX passes each tangent of a custom_vjp through a `tie`, which changes nothing.
+        return results if name in ("pvary", "tie") or name in primitives.ARITHMETIC else results | _OWN
 
     def rewritten(self) -> Jaxpr:
         return rebuilt(self._top, self._changed)
 
+    def _pullback(self, frame: Frame, eqn: JaxprEqn) -> Pullback | None:
+        """That of a leaf which gets shares, and is not known to be linear."""
+        linear = tuple(n for n, atom in enumerate(eqn.invars) if frame.base.base.read(atom))
+        if not _holding_shares(frame, eqn) or primitives.is_linear_in(name_of(eqn.primitive), linear):
+            return None
+        if (id(eqn), linear) not in self._pullbacks:
+            self._pullbacks[id(eqn), linear] = Pullback(eqn, linear)
+        return self._pullbacks[id(eqn), linear]
+
+    def _taking_shares(self, frame: Frame, pullback: Pullback) -> set[int]:
+        """A replicated operand takes none: its cotangent is summed, or stems from that of a replicated result."""
+        is_sum = lambda eqn: name_of(eqn.primitive) in primitives.SUMS and _equalizes(eqn, self._axis)
+        return pullback.reached(_holding_shares(frame, pullback.eqn), stops=is_sum)
+
     def _changed(self, frame: Frame, eqn: JaxprEqn) -> list[JaxprEqn] | None:
-        holds_shares = any(frame.read(result) & _HOLDS_SHARES for result in eqn.outvars)
-        return self._on_the_sum(frame, eqn) if holds_shares and self._needs_the_sum(frame, eqn) else None
+        if (pullback := self._pullback(frame, eqn)) is None:
+            return None
+        reached = pullback.reached(_holding_shares(frame, eqn))
+        differing = {n for n in pullback.linear if frame.base.read(eqn.invars[n])}
+        if not self._needs_the_sum(pullback, reached, differing):
+            return None
+        # Only the results that hold shares are proven equal, so only their cotangents may be summed.
+        may_vary = lambda v: self._axis in vma.varying(v.aval) or not has_vma()
+        own = pullback.reached([v for v in eqn.outvars if frame.read(v) == _USED | _OWN and may_vary(v)])
+        if reached & (differing | own):
+            self._refuse(eqn)
+        if pullback.names(self._axis):  # It may be just the psum that the check adds for a replicated operand.
+            eqn = marked(eqn, Agreed(self._axis))
+            if own or differing or Pullback(eqn, pullback.linear).names(self._axis):
+                self._refuse(eqn)
+        return self._on_the_sum(eqn, self._taking_shares(frame, pullback), _holding_shares(frame, eqn))
 
-    def _needs_the_sum(self, frame: Frame, eqn: JaxprEqn) -> bool:
-        linear = [n for n, atom in enumerate(eqn.invars) if frame.base.base.read(atom)]
-        if primitives.is_linear_in(name_of(eqn.primitive), linear):
-            return False
-        pullback, owners = _transposed(eqn, linear)
-        differs = [bool(frame.base.read(eqn.invars[n])) for n in linear]
-        residuals = [frozenset([self._axis]) if any(differs) else NO_AXES] * (len(eqn.invars) - len(linear))
-        count = len(opened(pullback).invars) - len(residuals)
-        variance = Variance(pullback, [*residuals, *[NO_AXES] * count], self._sizes, is_typed=has_vma())
-        shares = Shares(variance, self._axis).run_over(variance.top, [OFFSET] * len(residuals) + [DEPENDS] * count)
-        forbidden = [NONLINEAR | DEPENDS * differs[owner] for owner in owners]
-        if not any(shares.read(atom) & bits for atom, bits in zip(shares.outputs, forbidden)):
-            return False
-        axes = frozenset([self._axis])
-        names_the_axis = lambda e: (
-            name_of(e.primitive) != "pvary" and primitives.named_axes(e.primitive, e.params, axes)
+    def _needs_the_sum(self, pullback: Pullback, reached: Collection[int], differing: Collection[int]) -> bool:
+        count = pullback.residual_count
+        inputs = [frozenset([self._axis]) if differing else NO_AXES] * count + [NO_AXES] * len(pullback.results)
+        variance = Variance(pullback.jaxpr, inputs, self._sizes, is_typed=has_vma())
+        facts = [OFFSET] * count + [DEPENDS] * len(pullback.results)
+        shares = Shares(variance, self._axis).run_over(variance.top, facts)
+        return any(
+            n in reached and shares.read(atom) & (NONLINEAR | DEPENDS * (n in differing))
+            for n, atom in zip(pullback.owners, shares.outputs)
         )
-        if any(differs) or any(names_the_axis(each) for _, each in variance.top.leaves()):
-            raise refusal(
-                "proven-claims",
-                f"The call at {line_of(eqn.source_info)} has a derivative rule of its own, and leads to a result that "
-                f"out_specs claims to be replicated along the axis {self._axis!r}. That rule may expect the whole "
-                "cotangent on every device or each device's share, and the two give different gradients. Use "
-                f"lax.all_gather itself, with no rule around it, or name {self._axis!r} in out_specs.",
-            )
-        return True
 
-    def _on_the_sum(self, frame: Frame, eqn: JaxprEqn) -> list[JaxprEqn]:
+    def _refuse(self, eqn: JaxprEqn) -> NoReturn:
+        raise refusal(
+            "proven-claims",
+            f"The call at {line_of(eqn.source_info)} has a derivative rule of its own, and leads to a result that "
+            f"out_specs claims to be replicated along the axis {self._axis!r}. That rule may expect the whole "
+            "cotangent on every device or each device's share, and the two give different gradients. Use "
+            f"lax.all_gather itself, with no rule around it, or name {self._axis!r} in out_specs.",
+        )
+
+    def _on_the_sum(self, eqn: JaxprEqn, taking: Collection[int], holding: Collection[Atom]) -> list[JaxprEqn]:
         def passing(operand: Atom, result: Atom, cotangent: str) -> JaxprEqn:
             params = {"axes": in_order(frozenset([self._axis]), self._sizes), "cotangent": cotangent}
             return unary_eqn(agreed_p(), params, operand, result, eqn)
 
-        is_linear, fresh = frame.base.base.read, lambda atom: jx.gensym()(atom.aval)
-        operands, results = ([fresh(a) if is_linear(a) else a for a in atoms] for atoms in (eqn.invars, eqn.outvars))
+        operands = [jx.gensym()(atom.aval) if n in taking else atom for n, atom in enumerate(eqn.invars)]
+        results = [jx.gensym()(v.aval) if v in holding else v for v in eqn.outvars]
         before = [passing(old, new, "share") for old, new in zip(eqn.invars, operands) if new is not old]
         after = [passing(new, old, "sum") for old, new in zip(eqn.outvars, results) if new is not old]
         return [*before, eqn.replace(invars=operands, outvars=results), *after]
 
 
-def _transposed(eqn: JaxprEqn, linear: Sequence[int]) -> tuple[Jaxpr, list[int]]:
-    """From the residuals and then the cotangents. Also which of the linear operands each output belongs to."""
-    # A backward rule may use a literal residual in a shape, so that stays a literal.
-    literals = {n: atom.val for n, atom in enumerate(eqn.invars) if not is_variable(atom) and n not in linear}
-    bind = lambda *operands: evaluate(eqn, [literals.get(n, x) for n, x in enumerate(operands)])
-    alone = trace(bind, [atom.aval for atom in eqn.invars])
-    residuals = [atom.aval for n, atom in enumerate(eqn.invars) if n not in linear]
-    owners: list[int] = []
-
-    def transpose(*args: Value) -> list[Value]:
-        given = iter(args)
-        operands = [jx.UndefinedPrimal(a.aval) if n in linear else next(given) for n, a in enumerate(eqn.invars)]
-        cotangents = [next(given) if is_differentiable(v.aval) else jx.Zero(v.aval) for v in eqn.outvars]
-        results = jx.ad.backward_pass(opened(alone), False, alone.consts, operands, cotangents)
-        owners.extend(owner for owner, n in enumerate(linear) if not is_absent(results[n]))
-        return [results[linear[owner]] for owner in owners]
-
-    return trace(transpose, [*residuals, *(v.aval for v in eqn.outvars if is_differentiable(v.aval))]), owners
+def _holding_shares(frame: Frame, eqn: JaxprEqn) -> list[Atom]:
+    return [result for result in eqn.outvars if frame.read(result) & _HOLDS_SHARES]

@@ -11,11 +11,12 @@ For `jax.grad(lambda w: w * x)(w)` with a replicated `w`, the body holds
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from jaxshim._jax.jaxprs import Axes, Value, is_differentiable, type_of
-from jaxshim._jax.marks import Flag, Mark, marks_on
+from jaxshim._jax.marks import Flag, Mark, current_marks, marks_on
 from jaxshim._jax.names import jx
 from jaxshim._jax.notes import Exact, note
 from jaxshim._jax.origins import name_of
@@ -40,6 +41,19 @@ class InRule(Flag):
 
 class Mixed(Flag):
     """With `check_rep`, on a call with a backward rule whose operands do not all vary alike."""
+
+
+class Agreed(Mark):
+    """On a call whose backward rule gets the same whole cotangent on every device, and so gives wholes, not shares."""
+
+    def __init__(self, axis: Hashable) -> None:
+        self.axis = axis
+
+
+def agreed_axes() -> Axes:
+    """Those of the equation that JAX is about to transpose. They do not reach a call that its rule makes."""
+    own = itertools.takewhile(lambda mark: isinstance(mark, Agreed), reversed(current_marks(Agreed, InRule)))
+    return frozenset(mark.axis for mark in own if isinstance(mark, Agreed))
 
 
 class Written(Flag):

@@ -26,7 +26,7 @@ from jaxshim._jax.releases import jax, lax
 from jaxshim._jax.vma import axes_of, varying
 from jaxshim._rules import primitives
 from jaxshim._rules.contents import contents_of
-from jaxshim._rules.gradients import InRule, Sum, is_absent, is_linear_input
+from jaxshim._rules.gradients import InRule, Sum, agreed_axes, is_absent, is_linear_input
 from jaxshim._vma.binding import Bind
 from jaxshim._vma.unsumming import call_unsummed, without_unused_sums
 
@@ -128,6 +128,7 @@ class _Transposition:
         self._own = [axes | own for axes in (*forward.operands, *of_results(forward.results))]
         self._actual = [axes | own for axes in actual]
         self._values = [n for n, x in enumerate((*args, *self._cotangents)) if _is_value(x)]
+        self._agreed = agreed_axes()
         self._owners: list[int] = []
         self._rest: Any = None
 
@@ -212,13 +213,13 @@ class _Transposition:
         plan = rule.plan(self._forward, is_strict=True)
         for review in RULE_REVIEWS.values():
             review(variance, [plan.dropped | variance.mesh_axes - each.as_written for each in operands])
-        return plan, dict(zip(taken, plan.masks))
+        return plan, {n: axes - self._agreed for n, axes in zip(taken, plan.masks)}
 
     def _fitted(self, cotangent: Value, owner: int, shares: Axes) -> Value:
         """Give a cotangent the type of its operand as that is now."""
         own, actual = self._own[owner], self._actual[owner]
         unreduced = vma.reduced_and_unreduced(jx.typeof(cotangent))[1] & actual
-        cotangent, shares = from_unreduced(cotangent, unreduced), shares | unreduced
+        cotangent, shares = from_unreduced(cotangent, unreduced), shares - self._agreed | unreduced
         if summed := shares - actual:
             with marking(Sum()):
                 cotangent = lax.psum(vma.pvary(cotangent, summed), vma.ordered(summed))

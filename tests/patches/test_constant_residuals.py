@@ -5,17 +5,13 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
-from support import AXES, MODES, W, X, Y, assert_close, assert_right, mapped, rule
+from support import AXES, MODES, W, X, Y, assert_close, assert_right, mapped, rule, twice
 
 times = rule(
     jnp.multiply,
     lambda saved, g: (g * saved[1], jnp.ones(saved[2]) * g * saved[0] if saved[3] else None),
     save=lambda a, b: (a, b, len(b), True),
 )
-
-
-def twice(step, start):
-    return lax.scan(lambda carry, _: (step(carry), None), start, None, length=2)[0]
 
 
 BODIES = {

@@ -28,7 +28,7 @@ from jaxshim._rep.custom_rules import after, axes_of, binding, promising, typed_
 from jaxshim._rep.rewriting import Rep, rep, varying
 from jaxshim._rules import primitives
 from jaxshim._rules.contents import contents_of
-from jaxshim._rules.gradients import InRule, Mixed, Sum
+from jaxshim._rules.gradients import InRule, Mixed, Sum, agreed_axes
 
 if TYPE_CHECKING:
     from jax._src.core import Jaxpr, Primitive
@@ -118,16 +118,16 @@ class Backward:
         return marking(Mixed()) if len(set(self._operands)) > 1 else contextlib.nullcontext()
 
     def run(self, *tracers: Value) -> list[Value]:
-        count = len(self.inputs) - len(self.forward.exchanged)
+        count, agreed = len(self.inputs) - len(self.forward.exchanged), agreed_axes()
         with marking(InRule()):
-            return self._run([*map(self._as_saved, tracers[:count]), *untraced(tracers[count:])])
+            return self._run([*map(self._as_saved, tracers[:count]), *untraced(tracers[count:])], agreed)
 
     def _as_saved(self, residual: Value) -> Value:
         """A constant, such as a length, must be no tracer, since the rule may use it in a shape or with NumPy."""
         is_wrapped_constant = isinstance(residual, jx.RewriteTracer) and not isinstance(residual.val, jx.Tracer)
         return residual.val if is_wrapped_constant and not any(axes_of(self._mesh, [residual])) else residual
 
-    def _run(self, args: Sequence[Value]) -> list[Value]:
+    def _run(self, args: Sequence[Value], agreed: Axes) -> list[Value]:
         actual = axes_of(self._mesh, args)
         places = [n for n, x in enumerate(args) if isinstance(x, jx.Tracer) and is_value(x)]
         types = {*self.inputs, *(actual[n] for n in places), *self._operands, *self.forward.operands}
@@ -149,9 +149,9 @@ class Backward:
         rule = self._judge(jaxpr, places, owners, actual)
         rule.refuse_second_sums()
         plan = rule.plan(_rules.backward.Forward(), is_strict=False)
-        masks = [NO_AXES] * (len(places) - len(plan.masks)) + list(plan.masks)
+        masks = [NO_AXES] * (len(places) - len(plan.masks)) + [axes - agreed for axes in plan.masks]
         cotangents = call(jaxpr, *[as_share(args[n], axes, False) for n, axes in zip(places, masks)])
-        for n, cotangent, shares in zip(owners, cotangents, plan.shares):
+        for n, cotangent, shares in zip(owners, cotangents, (axes - agreed for axes in plan.shares)):
             cotangent = as_share(cotangent, self._operands[n] - self.forward.operands[n] - shares, False)
             wider = axes_of(self._mesh, [cotangent])[0] - self._operands[n]
             results[n] = self._summed(pinvariant(cotangent, wider - shares), wider & shares)
