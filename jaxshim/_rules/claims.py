@@ -127,14 +127,17 @@ class _Region(BackwardFlow):
             return None
         # Only the results that hold shares are proven equal, so only their cotangents may be summed.
         may_vary = lambda v: self._axis in vma.varying(v.aval) or not has_vma()
-        own = pullback.reached([v for v in eqn.outvars if frame.read(v) == _USED | _OWN and may_vary(v)])
-        if reached & (differing | own):
+        others = [v for v in eqn.outvars if frame.read(v) and not frame.read(v) & _HOLDS_SHARES]
+        own = pullback.reached([v for v in others if frame.read(v) & _OWN and may_vary(v)])
+        # A whole cotangent reaches a varying operand only where the function communicates.
+        taking = self._taking_shares(frame, pullback)
+        if reached & (differing | own) or taking & pullback.reached(others):
             self._refuse(eqn)
         if pullback.names(self._axis):  # It may be just the psum that the check adds for a replicated operand.
             eqn = marked(eqn, Agreed(self._axis))
             if own or differing or Pullback(eqn, pullback.linear).names(self._axis):
                 self._refuse(eqn)
-        return self._on_the_sum(eqn, self._taking_shares(frame, pullback), _holding_shares(frame, eqn))
+        return self._on_the_sum(eqn, taking, _holding_shares(frame, eqn))
 
     def _needs_the_sum(self, pullback: Pullback, reached: Collection[int], differing: Collection[int]) -> bool:
         count = pullback.residual_count

@@ -15,7 +15,7 @@ import itertools
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from jaxshim._jax.jaxprs import Axes, Value, is_differentiable, type_of
+from jaxshim._jax.jaxprs import Axes, Value, is_differentiable, type_of, union
 from jaxshim._jax.marks import Flag, Mark, current_marks, marks_on
 from jaxshim._jax.names import jx
 from jaxshim._jax.notes import Exact, note
@@ -50,10 +50,13 @@ class Agreed(Mark):
         self.axis = axis
 
 
-def agreed_axes() -> Axes:
-    """Those of the equation that JAX is about to transpose. They do not reach a call that its rule makes."""
+def agreed_axes(exchanged: Sequence[Axes]) -> Axes:
+    """Those of the equation that JAX is about to transpose. They do not reach a call that its rule makes.
+
+    `exchanged` has the axes along which the function communicated for each result. There every device's part counts.
+    """
     own = itertools.takewhile(lambda mark: isinstance(mark, Agreed), reversed(current_marks(Agreed, InRule)))
-    return frozenset(mark.axis for mark in own if isinstance(mark, Agreed))
+    return frozenset(mark.axis for mark in own if isinstance(mark, Agreed)) - union(exchanged)
 
 
 class Written(Flag):

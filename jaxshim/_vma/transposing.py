@@ -128,7 +128,7 @@ class _Transposition:
         self._own = [axes | own for axes in (*forward.operands, *of_results(forward.results))]
         self._actual = [axes | own for axes in actual]
         self._values = [n for n, x in enumerate((*args, *self._cotangents)) if _is_value(x)]
-        self._agreed = agreed_axes()
+        self._agreed = agreed_axes(forward.exchanged) if forward.exchanged else NO_AXES
         self._owners: list[int] = []
         self._rest: Any = None
 
@@ -194,7 +194,7 @@ class _Transposition:
         jaxpr = without_unused_sums(jaxpr)
         (plan, masks), count = self._plan(jaxpr), len(self._owners)
         values = [as_share(vma.pvary(x, self._own[n]), masks.get(n, NO_AXES)) for n, x in zip(self._values, values)]
-        results = call_unsummed(jaxpr, plan.dropped, values)
+        results = call_unsummed(jaxpr, plan.dropped | self._agreed, values)
         self._rest = logs[0].unflatten(results[count:])
         return list(map(self._fitted, results[:count], self._owners, plan.shares))
 

@@ -17,12 +17,14 @@ normed_times = rule(jnp.multiply, lambda saved, g: tuple(g / jnp.linalg.norm(g) 
 clip_both = rule(lambda a, b: (a, b), lambda _, g: (bound(g[0]), bound(g[1])))
 scale_both = rule(lambda a, b: (a, b), lambda _, g: (2 * g[0], 3 * g[1]))
 pair = rule(lambda a, b: (a * b, 2 * b), lambda s, g: (bound(g[0] * s[1]), bound(g[0] * s[0]) + 2 * g[1]))
+recomputing = rule(jnp.multiply, lambda saved, g: jax.vjp(jnp.multiply, *saved)[1](bound(g)))
 
 
 # `a` is gathered along both axes, `b` along one, and `w` is replicated.
 BODIES = {
     "a replicated weight": lambda a, b, w: clipped_times(a, w) + clipped_times(b, w) + clipped_times(a, b),
     "not a number at zero": lambda a, b, w: normed_times(a, w),
+    "a rule that differentiates": lambda a, b, w: recomputing(a, w) + recomputing(a, b),
     "a tree": lambda a, b, w: jnp.multiply(*clip_both(a, w)) + jnp.multiply(*clip_both(a, b)),
     "an unused result": lambda a, b, w: clip_both(a, w)[0],
     "a replicated result": lambda a, b, w: jnp.multiply(*pair(a, w)),
@@ -64,3 +66,15 @@ def test_a_rule_that_mixes_the_two_is_refused():
     fork.defvjp(lambda a, x: ((a, a * x), x), lambda x, g: (bound(g[0] + (g[1] * x).sum(0)), None))
     with pytest.raises(ValueError, match="may expect the whole cotangent|require replication"):
         beside_a_sharded_result(lambda a, x, w: fork(a, x))
+
+
+@pytest.mark.parametrize("of_gathered", [True, False])
+def test_a_rule_for_a_function_that_also_sums_is_refused(of_gathered):
+    """Each device's part of the cotangent of that psum counts, though the devices agree."""
+    both = rule(
+        lambda a, w: (lax.psum(a * w, AXES), a * w),
+        lambda saved, g: tuple((g[0] + bound(g[1])) * each for each in saved[::-1]),
+    )
+    claimed = mapped(lambda x, y, w: jnp.add(*both(lax.all_gather(x, AXES).prod(0), w)), varies=())
+    with pytest.raises(ValueError, match="may expect the whole cotangent"):
+        jax.jit(jax.grad(lambda *args: claimed(*args).sum(), 0 if of_gathered else 2))(X, Y, W)

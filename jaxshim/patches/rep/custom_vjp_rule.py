@@ -118,7 +118,7 @@ class Backward:
         return marking(Mixed()) if len(set(self._operands)) > 1 else contextlib.nullcontext()
 
     def run(self, *tracers: Value) -> list[Value]:
-        count, agreed = len(self.inputs) - len(self.forward.exchanged), agreed_axes()
+        count, agreed = len(self.inputs) - len(self.forward.exchanged), agreed_axes(self.forward.exchanged)
         with marking(InRule()):
             return self._run([*map(self._as_saved, tracers[:count]), *untraced(tracers[count:])], agreed)
 
