@@ -26,15 +26,12 @@ def needs(name):
 def test_each_missing_name_breaks_only_its_users(monkeypatch):
     monkeypatch.setattr(jaxshim._engine.engine, "warn", lambda _: None)
     monkeypatch.setattr(jax, "clear_caches", lambda: None)  # Nothing is traced in between.
-    broken = {}
     for name in [name for name in jx._homes if jx.home(name)]:
         jaxshim.undo()
-        ENGINE._broken.clear()
         with monkeypatch.context() as moved:
             moved.delattr(jx, name)
             moved.setitem(jx._homes, name, "core:gone")
             ENGINE._reporting(ENGINE._off.clear)
-            broken[name] = {row.name for row in jaxshim.status() if row.state == "broken"}
-    jaxshim.apply()
-    needed_names = {each: set().union(*map(USED.get, needs(each))) for each in APPLIED}
-    assert broken == {name: {each for each in APPLIED if name in needed_names[each]} for name in broken}
+            broken = {row.name for row in jaxshim.status() if row.state == "broken"}
+        jaxshim.apply()
+        assert broken == {each for each in APPLIED if any(name in USED[needed] for needed in needs(each))}, name

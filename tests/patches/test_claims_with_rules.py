@@ -64,7 +64,7 @@ def test_a_sharded_result_keeps_each_devices_cotangent(both):
 def test_a_rule_that_mixes_the_two_is_refused():
     fork = jax.custom_vjp(lambda a, x: (a, a * x))
     fork.defvjp(lambda a, x: ((a, a * x), x), lambda x, g: (bound(g[0] + (g[1] * x).sum(0)), None))
-    with pytest.raises(ValueError, match="may expect the whole cotangent|require replication"):
+    with pytest.raises(ValueError, match="may expect the whole cotangent"):
         beside_a_sharded_result(lambda a, x, w: fork(a, x))
 
 

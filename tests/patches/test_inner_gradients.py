@@ -8,7 +8,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import jaxshim
-from support import LINE, assert_close, check_rep, check_vma
+from support import LINE, assert_close, check_rep, check_vma, twice
 
 ROWS = np.array([1.0, 2.0, 3.0, 4.0], "float32")
 WAYS = {
@@ -27,7 +27,7 @@ def own(x, w):
 
 
 def in_a_loop(body):
-    return lambda x, w: lax.scan(lambda w, _: (body(x, w), None), w, None, length=2)[0]
+    return lambda x, w: twice(lambda w: body(x, w), w)
 
 
 AMBIGUOUS = {
